@@ -1,13 +1,19 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
+NEWEST_JAX := 0.12.1
 BIN := .venv/bin
+PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test test-slow docs lint format peers bench
+.PHONY: demo test test-slow test-newest docs lint format peers bench
 
 demo: .venv/has-package
 	$(BIN)/fedjax-robust demo
 
 test: .venv/has-dev
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(BIN)/pytest $(PARALLEL)
+
+test-newest: .venv-newest/ready
+	.venv-newest/bin/pytest $(PARALLEL)
 
 # The manual's examples, the notebooks, long runs, several processes, and installs.
 test-slow: .venv/has-dev
@@ -52,6 +58,11 @@ $(BIN)/pip:
 
 .venv/has-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-newest/ready: pyproject.toml Makefile
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[dev]" jax==$(NEWEST_JAX)
 	touch $@
 
 # pfl needs an older `packaging` and Python 3.12 at most. It gets the same PyTorch as the plain loop.

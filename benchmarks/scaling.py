@@ -11,6 +11,7 @@ import resource
 import statistics
 import sys
 import time
+import warnings
 
 from pool import print_table
 
@@ -35,7 +36,7 @@ def personal_heads(clients, storage):
     data, hardware = fr.data.synthetic(clients, max_test=2000), fr.Hardware(storage=storage)
     options = {"rounds": 100, "cohort": 100, "eval_every": 50, "vote": False, "progress": False}
     result = fr.train(MLP, data, fr.methods.fedper(), hardware=hardware, **options)
-    return result.seconds_per_round, f"{result.layout.bytes / 1e9:.2f} GB"
+    return result.seconds_per_round, f"{result.estimated_bytes / 1e9:.2f} GB"
 
 
 def population():
@@ -54,7 +55,8 @@ def routed(clients, router):
     data = fr.data.synthetic(clients, features=32, max_test=2000)
     method = fr.methods.feddrm() if router == "trained" else fr.methods.fedper(router=router)
     started = time.perf_counter()
-    result = fr.train(MLP, data, method, rounds=2, cohort=100, eval_every=2, progress=False)
+    with warnings.catch_warnings(action="ignore"):  # that most heads are untrained
+        result = fr.train(MLP, data, method, rounds=2, cohort=100, eval_every=2, progress=False)
     whole, started = time.perf_counter() - started, time.perf_counter()
     result.system.route(data.test.x)
     query = (time.perf_counter() - started) / len(data.test.x)
@@ -78,7 +80,7 @@ def large_cohort(memory):
     data = fr.data.synthetic(10_000, features=784, examples=5, max_test=2000)
     method, hardware = fr.methods.rfa(local_steps=1, batch_size=4), fr.Hardware(memory=memory)
     result = fr.train(MLP, data, method, rounds=1, hardware=hardware, progress=False)
-    held = result.layout.execution.stream or data.clients
+    held = result.hardware.stream or data.clients
     return f"{held:,}", f"{result.seconds_per_round:.1f} s", f"{result.rounds.loss[0]:.5f}"
 
 

@@ -60,6 +60,14 @@ def check_number(
         raise InputError(f"{name} must be a finite number{limits}; got {value!r}.")
 
 
+def check_version(where: object, found: object, known: int) -> None:
+    if found != known:
+        raise InputError(
+            f"{where} has format version {found!r}, but this release reads version {known}. "
+            "Upgrade fedjax-robust."
+        )
+
+
 def extra(module: str, name: str, purpose: str) -> ModuleType:
     """Import a library that only the extra `name` installs."""
     try:

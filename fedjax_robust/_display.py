@@ -54,3 +54,9 @@ def html_table(header: Sequence[object], rows: Iterable[Sequence[object]], kind:
         for first, *rest in rows
     )
     return f'<table class="{kind}"><thead><tr>{head}</tr></thead>\n<tbody>{body}</tbody></table>'
+
+
+def notebook_table(header: Sequence[object], rows: Iterable[Sequence[object]], note: str) -> str:
+    table = html_table(header, rows, "dataframe")
+    # The classes keep a notebook from reading a name with dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{escaped(note)}</p></div>'

@@ -38,11 +38,8 @@ RULES: dict[str, str | None] = {
     **dict.fromkeys(["trimmed-mean", "meamed", "krum", "multi-krum", "bulyan", "monna"], "f"),
     **dict.fromkeys(["mda", "smea", "caf"], "f"),
 }
-CLIENTS_NEEDED = {
-    "krum": (2, 3),
-    "multi-krum": (2, 3),
-    "bulyan": (4, 3),
-}  # n ≥ a·f + b; else 2f + 1
+# (a, b) in n ≥ a·f + b, where it is not 2f + 1.
+CLIENTS_NEEDED = {"krum": (2, 3), "multi-krum": (2, 3), "bulyan": (4, 3)}
 STAGES: dict[str, str | None] = {"nnm": "f", "arc": "f", "bucketing": "size", "clipping": "radius"}
 ATTACKS: dict[str, str | None] = {
     **dict.fromkeys(["none", "negate", "omniscient", "quiet", "sign-flip", "gaussian"]),

@@ -161,6 +161,7 @@ def sweep(config_file: Path | None, out: Path, over: list[str], **flags: Any) ->
 @click.option(
     "--unfamiliar", is_flag=True, help="Add a column that flags queries unlike any client."
 )
+@click.option("--keep", help="Columns to copy, with commas, such as an id; or 'file' for images.")
 @click.option("--model", help="FILE.py:NAME, if the run had a model of your own.")
 @click.option("--method", help="FILE.py:NAME, if its method had a learner of your own.")
 def route(folder: Path, queries: Path, **options: Any) -> None:

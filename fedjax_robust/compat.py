@@ -2,7 +2,7 @@
 
     from fedjax_robust.compat import compute_geometric_median
 
-docs/geometric-median.md lists where the results differ.
+docs/migrating.md lists where the results differ.
 """
 
 import math
@@ -78,7 +78,8 @@ def _solve(
     tol = max(math.sqrt(ftol), 1e-10 if is_wide else 1e-5)
 
     def solve(arrays: list[Any], counts: Any) -> Any:
-        return geometric_median(arrays, counts, maxiter, tol, eps or None, start)
+        out = geometric_median(tuple(arrays), counts, maxiter, tol, eps or None, start)
+        return out._replace(median=list(out.median))
 
     def pull_back(cotangents: list[Any]) -> list[np.ndarray]:
         with jax.enable_x64(is_wide):

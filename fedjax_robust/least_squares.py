@@ -23,7 +23,7 @@ from fedjax_robust._checks import InputError, check_count, check_number
 from fedjax_robust._median import geometric_median
 from fedjax_robust.simulation import Algorithm, Batch, Execution, Phase, Simulation, State
 
-__all__ = ["Problem", "approximate_median", "bound", "errors", "problem"]
+__all__ = ["Problem", "bound", "errors", "problem"]
 
 
 class Problem(NamedTuple):

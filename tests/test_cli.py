@@ -140,7 +140,7 @@ def test_a_mistake_gives_one_message_and_leaves_no_folder(flags, message, tmp_pa
         ("batch-size = 1\nbatch_size = 2", "set twice"),
         ('data = ""', "data is empty"),
         ("# nothing", "no settings"),
-        ("format-version = 99", "newer"),
+        ("format-version = 99", "version 99"),
     ],
 )
 def test_a_bad_config_names_the_file_and_the_cause(text, message, tmp_path):

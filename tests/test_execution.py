@@ -144,7 +144,8 @@ def test_a_population_on_the_host_or_on_disk_trains_as_on_the_device(tmp_path, m
 
     resident, mapped = train(data), train(stored)
     on_disk = train(data, storage="disk", devices=2)
-    assert (resident.layout.storage, mapped.layout.storage) == ("device", "host")
+    assert (resident.hardware.storage, mapped.hardware.storage) == ("device", "host")
+    assert on_disk.hardware == fr.Hardware(devices=2, chunk=1, storage="disk")
     assert isinstance(on_disk.state.personal.params["head"]["bias"], np.memmap)
     for other in (mapped, on_disk):
         assert_close(

@@ -17,7 +17,7 @@ from click.testing import CliRunner
 
 import fedjax_robust as fr
 from fedjax_robust.cli import main
-from fedjax_robust.data import _sources
+from fedjax_robust.data import _named
 from fedjax_robust.data._readers import sqlite
 
 PIXELS = np.random.default_rng(0).integers(256, size=(9, 28, 28), dtype=np.uint8)
@@ -168,10 +168,10 @@ def downloads(server, cache, monkeypatch):
             member.size = len(content.getvalue())
             archive.addfile(member, io.BytesIO(content.getvalue()))
     checksum = hashlib.sha256((folder / "emnist.tar.bz2").read_bytes()).hexdigest()
-    monkeypatch.setattr(_sources, "_EMNIST", (address + "emnist.tar.bz2", checksum))
+    monkeypatch.setattr(_named, "_EMNIST", (address + "emnist.tar.bz2", checksum))
     for part in ("train", "test"):
         write_sqlite(folder / f"shakespeare_{part}.sqlite", SPEECHES)
-    monkeypatch.setattr(_sources, "_SHAKESPEARE", address)
+    monkeypatch.setattr(_named, "_SHAKESPEARE", address)
     return folder
 
 

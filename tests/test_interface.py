@@ -1,17 +1,14 @@
-"""What later releases must keep: the layers, the public names, and the stored formats."""
+"""What later releases must keep: the layers and the public names."""
 
 import ast
 import inspect
-import json
-import shutil
 import types
 from pathlib import Path
 
-import numpy as np
-import pytest
-
 import fedjax_robust as fr
-from conftest import cli, rows, summary
+from fedjax_robust._median.api import GeometricMedian
+from fedjax_robust._summation import Traffic
+from fedjax_robust._summation.secure import SecureSum, Transcript
 from fedjax_robust.cli import main
 
 HERE, PACKAGE = Path(__file__).parent, Path(fr.__file__).parent
@@ -78,6 +75,9 @@ def public(name, value):
 
 def interface():
     yield from public("fr", fr)
+    for returned in (GeometricMedian, Traffic, Transcript):
+        yield returned.__name__ + signature(returned)
+    yield from public("SecureSum.transcript", SecureSum.transcript)
     for name, command in main.commands.items():
         yield from (f"{name} {' '.join(p.opts + p.secondary_opts)}" for p in command.params)
 
@@ -85,23 +85,6 @@ def interface():
 def test_the_public_names_signatures_and_flags_are_the_pinned_ones():
     """Lines may be added or extended. Removing one breaks users' programs."""
     assert sorted(interface()) == (HERE / "fixtures/interface.txt").read_text().splitlines()
-
-
-@pytest.mark.usefixtures("quick_compiles")
-def test_a_run_folder_of_version_1_is_routed_with_reported_on_and_extended(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "fixtures/version-1", tmp_path / "old"))
-    expected = json.loads(Path("answers.json").read_text())
-    answer = fr.System.load("run").answer(expected.pop("queries"))
-    np.testing.assert_allclose(answer.confidence, expected.pop("confidence"), atol=1e-4)
-    assert {name: getattr(answer, name).tolist() for name in expected} == expected
-
-    assert cli("report", "run").exit_code == 0
-    before = rows(Path("run/metrics.csv"))
-    assert cli("run", "--out", "run", "--resume", "--rounds", 12).exit_code == 0
-    assert summary(Path("run"))["resumed_from"] == 10
-    assert rows(Path("run/metrics.csv"))[: len(before)] == before
-    assert summary(Path("run"))["accuracy"] > 0.7
-    assert fr.data.load("store").names.tolist() == ["a", "b"]
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedjax_robust as fr
-from fedjax_robust.data import _sources
+from fedjax_robust.data import _named
 from fedjax_robust.data._readers import idx
 
 IMAGES, LABELS = np.arange(24, dtype=np.uint8).reshape(4, 2, 3), np.array([3, 1, 4, 1], np.uint8)
@@ -54,8 +54,8 @@ def mirror(server, monkeypatch, cache):
     for name, content in zip(idx.FILES, contents, strict=True):
         (folder / name).write_bytes(content)
     entry = (address, *(hashlib.md5(content).hexdigest() for content in contents))
-    monkeypatch.setattr(_sources, "_IDX_SETS", {"mnist": entry, "fashion-mnist": entry})
-    monkeypatch.setattr(_sources, "_DEBIAN_FASHION_MNIST", folder / "absent")
+    monkeypatch.setattr(_named, "_IDX_SETS", {"mnist": entry, "fashion-mnist": entry})
+    monkeypatch.setattr(_named, "_DEBIAN_FASHION_MNIST", folder / "absent")
     return folder
 
 

@@ -9,6 +9,7 @@ import sys
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas
 import pytest
 import tomli_w
 from click.testing import CliRunner
@@ -127,6 +128,8 @@ def test_results_are_pooled_only_under_one_label(trained):
     assert legend(plots.traffic([result, result])) == ["run (1)", "run (2)"]
     assert legend(plots.traffic([result, other])) == ["lr=0.05", "lr=0.5"]
     assert legend(plots.traffic({"a": [result, result], "b": other})) == ["a (2 seeds)", "b"]
+    attacked = dataclasses.replace(result, _settings=result._settings | {"attack": "quiet"})
+    assert legend(plots.traffic({"a": [result, attacked]})) == ["a, attack=none", "a, attack=quiet"]
 
 
 def test_a_result_is_a_table_in_a_notebook_and_in_pandas(trained):
@@ -169,7 +172,7 @@ def test_a_sweep_as_rows_or_as_a_folder_shows_the_seed_that_diverged(tmp_path):
     ]
     (tmp_path / "config.toml").write_text("lr = 0.05\n[sweep]\nseed = [0, 1]\nlr = [0.1, 9.0]")
     write_table(tmp_path / "sweep.csv", {name: [row[name] for row in rows] for name in rows[0]})
-    for source in (rows, tmp_path):
+    for source in (rows, pandas.DataFrame(rows), tmp_path):
         plot = plots.learning_curves(source)
         assert legend(plot) == ["lr=0.1 (2 seeds)", "lr=9 (2 seeds)", "diverged"]
         lines = [line.get_ydata().round(6).tolist() for line in plot.axes[0].lines]
@@ -272,7 +275,7 @@ def test_regression_divergence_and_unfinished_runs(tmp_path):
         ("config.toml", b"rounds = ", "not valid TOML"),
         ("summary.json", b'{"rounds": 2', "not valid JSON"),
         ("summary.json", b'{"rounds": "two"}', "rounds is 'two'"),
-        ("summary.json", b'{"format_version": 99}', "newer"),
+        ("summary.json", b'{"format_version": 99}', "version 99"),
         ("metrics.csv", None, "Cannot read"),
         ("metrics.csv", b"", "no column 'round'"),
         ("metrics.csv", b"\xff\x00", "not text"),

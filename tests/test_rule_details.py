@@ -163,7 +163,25 @@ def test_a_rule_of_ones_own_is_shielded_from_broken_updates():
 
 def test_equal_settings_give_the_same_rule_so_nothing_recompiles():
     assert rules.chain(rules.nnm(1), rules.krum(f=2)) is rules.chain(rules.nnm(1), rules.krum(f=2))
-    assert repr(rules.chain(rules.nnm(1), rules.krum(f=2))) == "chain(nnm(1), krum(f=2))"
+
+
+def test_a_name_holds_what_differs_from_the_defaults_however_the_call_was_written():
+    assert repr(rules.chain(rules.nnm(np.int64(1)), rules.krum(f=2))) == "chain(nnm(1), krum(2))"
+    assert {repr(rules.rfa(3)), repr(rules.rfa(start="robust")), repr(rules.rfa())} == {"rfa()"}
+    assert repr(rules.clipping(2.0)) == repr(rules.clipping(radius=2)) == "clipping(2)"
+    secure = rules.rfa(5, summation=fr.secure_sum(dropout=0.1))
+    assert repr(secure) == "rfa(calls=5, summation=secure_sum(dropout=0.1))"
+
+
+def test_a_list_of_clients_is_not_silently_read_as_layers():
+    vectors = list(np.arange(12.0).reshape(3, 4))
+    for call in (fr.geometric_median, lambda x: fr.aggregate(rules.mean(), x)):
+        with pytest.warns(UserWarning, match="3 layers of 4 clients. If it lists the clients"):
+            call(vectors)
+        with pytest.raises(ValueError, match=r"same leading client axis.*stack it"):
+            call([{"w": np.ones((3, 2)), "b": np.ones(2)}] * 2)
+    assert fr.aggregate(rules.mean(), tuple(vectors))[0] == (1.5, 5.5, 9.5)
+    assert fr.aggregate(rules.geometric_median(), dict(enumerate(vectors)))[0][1] == 5.5
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_one_word_is_uniform_across_rounds():
 def test_masks_differ_between_calls_and_stages_and_a_client_that_left_stays_away():
     @jax.jit
     def messages(call):
-        channel = fr.secure_sum(neighbours=4, late_dropout=0.3).open(40, KEY, call)
+        channel = fr.secure_sum(neighbours=4, late_dropout=0.3)._open(40, KEY, call)
         send = jax.vmap(channel.send, (None, 0, None))
         return channel.answered, [
             send(stage, jnp.arange(40), jnp.zeros(500, jnp.uint32)) for stage in (1, 2)

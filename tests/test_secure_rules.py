@@ -99,7 +99,7 @@ def test_a_clip_is_reported_and_small_updates_survive_it():
 
 def test_clients_that_drop_between_calls_leave_the_later_steps_to_the_others():
     summation, x = fr.secure_sum(dropout=0.2, late_dropout=0.25, threshold=0.5), updates()
-    answered = jax.jit(lambda key, call: summation.open(10, key, call).answered)
+    answered = jax.jit(lambda key, call: summation._open(10, key, call).answered)
     outcomes = set()
     for key in range(30):
         first, second = (np.asarray(answered(jax.random.key(key), number)) for number in (0, 1))

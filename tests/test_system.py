@@ -4,6 +4,7 @@ import json
 
 import flax.linen as nn
 import numpy as np
+import pandas
 import pytest
 
 import fedjax_robust as fr
@@ -124,6 +125,15 @@ def test_a_users_model_is_asked_for_again_and_must_fit(data, tmp_path):
         fr.System.load(tmp_path, model(4))
 
 
+def test_a_row_of_a_frame_is_one_query_and_an_answer_is_a_table(system):
+    frame = pandas.DataFrame({"dose": [6.0, 0], "Age": [0.0, 6], "note": ["<b>", ""]})
+    answer = system.answer(frame)
+    assert answer.to_frame()["client"].tolist() == ["north", "=east"]
+    assert list(answer.to_frame()) == list(answer._fields)
+    assert f"<td>=east</td><td>{answer.label[1]}</td>" in answer._repr_html_()
+    assert system.route(frame.iloc[1]).tolist() == ["=east"]
+
+
 def test_real_hospitals_are_trained_on_and_routed_to_from_the_command_line(hospitals, tmp_path):
     out, queries = tmp_path / "run", tmp_path / "patients.csv"
     assert cli("run", "--data", hospitals, "--method", "robust-feddrm", "--out", out).exit_code == 0
@@ -142,6 +152,10 @@ def test_real_hospitals_are_trained_on_and_routed_to_from_the_command_line(hospi
     assert [swiss["label"], strange["label"]] == list(
         map(str, system.predict(fr.data.read_queries(queries)))
     )
+    queries.write_text(f"ID;label;{header}\n007;=x;1;60;4;140;0;0;0;100;1;2,5\n")
+    (kept,) = csv.DictReader(io.StringIO(cli("route", out, queries, "--keep", "id,label").stdout))
+    assert kept == {"ID": "007", "query_label": "'=x", **swiss}
+    assert "no column 'name'" in cli("route", out, queries, "--keep", "name").stderr
     queries.write_text("age,sex\n60,1\n")
     refused = cli("route", out, queries)
     assert (refused.exit_code, "cp" in refused.stderr) == (2, True)

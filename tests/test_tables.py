@@ -11,7 +11,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import fedjax_robust as fr
 from conftest import require
-from fedjax_robust.data import Encoder, _sources
+from fedjax_robust.data import _named
+from fedjax_robust.data._encoder import Encoder
 from fedjax_robust.data._readers import heart
 
 HEART = Path(__file__).parents[2] / "shared/data/heart_disease"
@@ -231,7 +232,7 @@ def test_the_four_hospitals_are_downloaded_checked_and_read(server, cache, monke
     folder, address = server
     for name in heart.FILES:
         (folder / name).symlink_to(require(HEART / name))
-    monkeypatch.setattr(_sources, "_HEART", (address, *_sources._HEART[1:]))
+    monkeypatch.setattr(_named, "_HEART", (address, *_named._HEART[1:]))
     source = fr.data.read("heart-disease")
     rows = np.concatenate([np.genfromtxt(HEART / name, delimiter=",") for name in heart.FILES])
     rows = rows[~np.isnan(rows[:, :10]).any(1)]
@@ -250,7 +251,7 @@ def test_the_four_hospitals_are_downloaded_checked_and_read(server, cache, monke
 def test_a_hospital_with_the_wrong_checksum_is_not_kept(server, cache, monkeypatch):
     folder, address = server
     (folder / heart.FILES[0]).write_text("<html>")
-    monkeypatch.setattr(_sources, "_HEART", (address, *[hashlib.md5().hexdigest()] * 4))
+    monkeypatch.setattr(_named, "_HEART", (address, *[hashlib.md5().hexdigest()] * 4))
     with pytest.raises(ValueError, match=r"cleveland.*wrong checksum"):
         fr.data.read("heart-disease")
     assert not list(cache.rglob("*.data"))

@@ -43,7 +43,7 @@ def main(job):
     # A call to the host in each step would slow the program, so an untimed round does the counting.
     fr.train(model, data, method.with_settings(optimizer=counting_sgd(job)), rounds=1, **settings)
     jax.effects_barrier()
-    padding = -cohort % result.layout.execution.devices
+    padding = -cohort % result.hardware.devices
     variables, apply = {"params": jax.device_get(result.state.shared.params)}, jax.jit(model.apply)
     job.finish(lambda x: apply(variables, data.train.prepare(x)), trained=cohort + padding)
 

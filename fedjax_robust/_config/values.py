@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fedjax_robust._checks import InputError, check_choice
+from fedjax_robust._checks import InputError, check_choice, check_version
 from fedjax_robust._config.settings import (
     HARDWARE_SETTINGS,
     OWN_CODE,
@@ -23,7 +23,8 @@ FILLED_IN = "filled-in"  # the key that lists the settings for which a run took 
 SWEEP = "sweep"  # the table that lists the values of the settings that vary
 
 _BY_KEY = {setting.key: setting for setting in SETTINGS}
-_ALTERNATIVES = [{"corrupt", "corrupt_clients"}, {"local_steps", "local_epochs"}]
+_CORRUPTION = {"corrupt", "corrupt_clients"}
+_ALTERNATIVES = [_CORRUPTION, {"local_steps", "local_epochs"}]
 _LISTS = ("ignore", "categories", "personal")
 _FREE_ON_RESUMING = {"rounds", "eval_every", *(setting.name for setting in HARDWARE_SETTINGS)}
 
@@ -73,6 +74,12 @@ def parse_sweep(texts: Sequence[str]) -> Config:
         except tomllib.TOMLDecodeError:
             raise InputError(f"Write --over like lr=0.1,0.3; got {text!r}.") from None
     return _from_sweep_table(table)
+
+
+def without_swept_corruption(settings: Config, over: Config) -> Config:
+    """A sweep over either measure of corruption replaces both."""
+    replaced = _CORRUPTION if over.keys() & _CORRUPTION else ()
+    return {name: value for name, value in settings.items() if name not in replaced}
 
 
 def read_toml(file: Path) -> Config:
@@ -146,8 +153,7 @@ def _from_table(table: dict[str, Any]) -> Config:
     for written, value in table.items():
         key = written.lower().replace("_", "-")
         if key == "format-version":
-            if value != FORMAT_VERSION:
-                raise InputError(f"format-version {value!r} needs a newer fedjax-robust.")
+            check_version("It", value, FORMAT_VERSION)
         elif key == FILLED_IN and isinstance(value, list):
             config[FILLED_IN] = [str(name).replace("-", "_") for name in value]
         elif key == SWEEP and isinstance(value, dict):

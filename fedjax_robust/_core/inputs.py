@@ -20,15 +20,21 @@ def check_stacked(name: str, tree: Tree) -> Tree:
         except ValueError:
             raise InputError(f"The rows of {name} must all have the same length.") from None
     tree = jax.tree.map_with_path(lambda path, leaf: _check_leaf(name, path, leaf), tree)
-    leaves = jax.tree.leaves_with_path(tree)
+    leaves, hint = jax.tree.leaves_with_path(tree), _hint_to_stack(name, tree)
     for path, leaf in leaves[1:]:
         if len(leaf) != len(leaves[0][1]):
             raise InputError(
                 f"Every leaf needs the same leading client axis, but {_at(name, leaves[0][0])} has "
-                f"{len(leaves[0][1])} rows and {_at(name, path)} has {len(leaf)}."
+                f"{len(leaves[0][1])} rows and {_at(name, path)} has {len(leaf)}. {hint}".strip()
             )
     if not any(leaf.size for _, leaf in leaves):
         raise InputError(f"{name} is empty: it needs at least one client and one coordinate.")
+    if hint and len(tree) > 2 and not is_traced(leaves[0][1]):
+        warnings.warn(
+            f"{name} is read as {len(tree)} layers of {len(leaves[0][1])} clients. {hint} "
+            "If it does hold layers, give them as a tuple.",
+            stacklevel=3,
+        )
     return tree
 
 
@@ -73,6 +79,16 @@ def weighted_median(values: Array, weights: Array) -> Array:
     values, weights = jax.lax.sort((jnp.where(weights > 0, values, jnp.inf), weights), num_keys=1)
     below = jnp.cumsum(weights)
     return values[jnp.argmax(below >= below[-1] / 2)]
+
+
+def _hint_to_stack(name: str, tree: Tree) -> str:
+    """A list of equal shapes is a pytree, but was more likely meant as one item for each client."""
+    if not (isinstance(tree, list) and len(tree) > 1):
+        return ""
+    first, *others = (jax.tree.map(np.shape, item) for item in tree)
+    if any(other != first for other in others):
+        return ""
+    return f"If it lists the clients, stack it: jax.tree.map(lambda *x: np.stack(x), *{name})."
 
 
 def _is_list_of_numbers(tree: Tree) -> bool:

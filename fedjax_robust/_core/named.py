@@ -1,9 +1,12 @@
-"""A decorator for the functions that build rules and attacks."""
+"""Rules, attacks and summations go by the call that built them."""
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
 
 P = ParamSpec("P")
 Part = TypeVar("Part")
@@ -17,8 +20,7 @@ def named(build: Callable[P, Part]) -> Callable[P, Part]:
 
     def build_named(*args: Any, **kwargs: Any) -> Any:
         part: Any = build(*args, **kwargs)
-        settings = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
-        return dataclasses.replace(part, name=f"{build.__name__}({', '.join(settings)})")
+        return dataclasses.replace(part, name=call_text(build, *args, **kwargs))
 
     reuse = functools.lru_cache(maxsize=32, typed=True)(build_named)
 
@@ -31,3 +33,26 @@ def named(build: Callable[P, Part]) -> Callable[P, Part]:
         return reuse(*args, **kwargs)  # type: ignore[arg-type]
 
     return wrapper
+
+
+def call_text(function: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
+    """The call without its defaults, and the same however it was written.
+
+    Checkpoints know a rule by this text, so it must survive the function gaining an argument.
+    """
+    signature = inspect.signature(function)
+    shown: list[str] = []
+    for name, value in signature.bind(*args, **kwargs).arguments.items():
+        parameter = signature.parameters[name]
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            shown += map(_text, value)
+        elif parameter.default is parameter.empty:
+            shown.append(_text(value))
+        elif _text(value) != _text(parameter.default):
+            shown.append(f"{name}={_text(value)}")
+    return f"{function.__name__}({', '.join(shown)})"
+
+
+def _text(value: object) -> str:
+    value = value.item() if isinstance(value, np.generic) else value
+    return repr(value).removesuffix(".0")

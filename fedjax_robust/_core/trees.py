@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -28,6 +29,11 @@ def scale(factor: Array | float, tree: Tree) -> Tree:
 
 def take(stacked: Tree, index: ArrayLike) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], stacked)
+
+
+def concatenate(blocks: Sequence[Tree]) -> Tree:
+    """Stacked trees one below another, on the host."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *blocks)
 
 
 def select(condition: Array, a: Tree, b: Tree) -> Tree:

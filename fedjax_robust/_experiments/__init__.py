@@ -1,1 +1,1 @@
-"""Runs from a config: the only layer, with the command line, that prints or writes."""
+"""What the commands do: from a config to a run folder, and from queries to answers."""

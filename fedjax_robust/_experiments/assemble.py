@@ -25,7 +25,8 @@ class Assembly:
 
     def __init__(self, config: Config) -> None:
         self._given, attack = config, catalogue.attack(config["attack"])
-        self.data = load_data(config)
+        options = given(config, settings.DATA_SETTINGS)
+        self.data = data.load(config["data"], **options, seed=config["seed"])
         config = config | {"model": config["model"] or _usual_model(self.data)}
         if attack and config["corrupt"] is None and config["corrupt_clients"] is None:
             config["corrupt"] = DEFAULT_CORRUPTION
@@ -75,10 +76,6 @@ class Assembly:
         return resolved | {FILLED_IN: sorted({*self._given[FILLED_IN], *changed})}
 
 
-def load_data(config: Config) -> data.FederatedData:
-    return data.load(config["data"], **given(config, settings.DATA_SETTINGS), seed=config["seed"])
-
-
 def _usual_model(federated: data.FederatedData) -> str:
     if federated.kind == "table" and len(federated.train.y) < _SMALL_TABLE:
         return "linear"
@@ -88,9 +85,8 @@ def _usual_model(federated: data.FederatedData) -> str:
 def _corruptions(config: Config) -> list[Config]:
     """The config at each corruption level of its sweep, since one f must serve them all."""
     over, none = config.get(SWEEP, {}), {"corrupt": None, "corrupt_clients": None}
-    return [config | none | {name: level} for name in none for level in over.get(name, [])] or [
-        config
-    ]
+    levels = [config | none | {name: level} for name in none for level in over.get(name, [])]
+    return levels or [config]
 
 
 def _expected_attackers(config: Config, federated: data.FederatedData, cohort: int) -> int:
@@ -115,10 +111,8 @@ def _model(config: Config, outputs: int) -> Any:
 
 def _method(config: Config) -> Callable[..., methods.Method]:
     """The method, as a function of further settings."""
-    chosen, secure = (
-        given(config, settings.METHOD_SETTINGS),
-        given(config, settings.SECURE_SETTINGS),
-    )
+    chosen = given(config, settings.METHOD_SETTINGS)
+    secure = given(config, settings.SECURE_SETTINGS)
     if config["aggregator"] is not None:
         chosen["aggregator"] = catalogue.rule(config["aggregator"])
     if config["personal"] is not None:

@@ -6,9 +6,12 @@ from typing import IO, Any
 import numpy as np
 
 from fedjax_robust import data, methods, models
+from fedjax_robust._checks import InputError
+from fedjax_robust._config.values import as_list
 from fedjax_robust._experiments import catalogue
 from fedjax_robust._serving import System, storage
 from fedjax_robust._writing import write_csv
+from fedjax_robust.data._table import Table
 
 
 def route(
@@ -21,6 +24,7 @@ def route(
     routing: str | None,
     decimal: str | None,
     top: int | None,
+    keep: str | None,
 ) -> int:
     """Write the answers as CSV, and return how many queries are unlike every client."""
     own_model: Any = model and catalogue.function(models, model)
@@ -28,17 +32,25 @@ def route(
         own_model = own_model(storage.outputs_in(folder))
     own_method: Any = method and catalogue.function(methods, method)
     system = System.load(folder, own_model, own_method() if callable(own_method) else own_method)
-    answer = system.answer(data.read_queries(queries, decimal), routing, top)
-    labels, rows = {"label": answer.label.tolist()}, len(answer.label)
-    if answer.label.ndim > 1:  # a regression on several targets
-        labels = {f"label_{n}": column for n, column in enumerate(answer.label.T.tolist(), 1)}
-    columns = {
-        "client": [None] * rows if answer.client is None else answer.client.tolist(),
-        **labels,
-        "confidence": np.round(answer.confidence.astype(float), 4).tolist(),
-        "disputed": answer.disputed.astype(int).tolist(),
-    }
-    write_csv(
-        out, columns | {"unfamiliar": answer.unfamiliar.astype(int)} if unfamiliar else columns
-    )
+    asked = data.read_queries(queries, decimal)
+    kept = _kept(asked, as_list(keep) if keep else [], queries)
+    answer = system.answer(asked, routing, top)
+    columns = answer._columns()
+    columns["confidence"] = answer.confidence.astype(float).round(4)
+    for flag in ("disputed", "unfamiliar"):
+        columns[flag] = columns[flag].astype(int)
+    if not unfamiliar:
+        del columns["unfamiliar"]
+    kept = {f"query_{name}" if name in columns else name: cells for name, cells in kept.items()}
+    write_csv(out, {name: values.tolist() for name, values in (kept | columns).items()})
     return int(answer.unfamiliar.sum())
+
+
+def _kept(asked: Any, names: list[str], path: Path) -> dict[str, np.ndarray]:
+    if isinstance(asked, Table):
+        return {name: asked.columns[name] for name in map(asked.find, names)}
+    if isinstance(asked, list) and names == ["file"]:
+        return {"file": np.array(list(map(str, asked)))}
+    if names:
+        raise InputError(f"{path} has no columns to keep. Images take --keep file.")
+    return {}

@@ -12,7 +12,8 @@ from fedjax_robust import plots
 from fedjax_robust._checks import InputError
 from fedjax_robust._config import folder
 from fedjax_robust._config.settings import HARDWARE_SETTINGS
-from fedjax_robust._config.values import SWEEP, Config, given, read_toml
+from fedjax_robust._config.values import SWEEP, Config, given, read_toml, without_swept_corruption
+from fedjax_robust._display import counted, score_name, score_text
 from fedjax_robust._experiments.assemble import Assembly
 from fedjax_robust._report.page import REPORT, report
 from fedjax_robust._training import Result, tables
@@ -61,10 +62,7 @@ def sweep(config: Config, out: Path) -> list[Row]:
     for name in given(config, HARDWARE_SETTINGS):
         raise InputError(f"{name} has no effect on a sweep, which lays itself out on one device.")
     assembly, over = Assembly(config), config[SWEEP]
-    replaced = (
-        {"corrupt", "corrupt_clients"} if over.keys() & {"corrupt", "corrupt_clients"} else ()
-    )
-    options = {name: value for name, value in assembly.options.items() if name not in replaced}
+    options = without_swept_corruption(assembly.options, over)
     runs, rows = Sweep(assembly.model, assembly.data, assembly.method, over, **options), []
     with folder.claimed(out), bar("sweep", True, total=len(runs.points), unit="run") as shown:
         folder.write_settings(out, assembly.resolved)
@@ -78,17 +76,12 @@ def sweep(config: Config, out: Path) -> list[Row]:
 
 def describe(result: Result) -> str:
     scores = dict(result.metrics.pooled)
-    if result.routes is None:  # one model for everyone is its own system
+    if result.method.router is None:  # one model for everyone is its own system
         scores = {n: v for n, v in scores.items() if n[:7] != "system_" or v != scores[n[7:]]}
-    parts = [
-        f"{name.replace('_', ' ')} {value:{'.4g' if 'mse' in name else '.1%'}}"
-        for name, value in scores.items()
-    ]
+    parts = [f"{score_name(name)} {score_text(name, value)}" for name, value in scores.items()]
     if count := result.corrupted.sum():
-        clients = "client" if count == 1 else "clients"
-        parts.append(
-            f"{count} corrupted {clients} with {result.corrupted_share:.1%} of the examples"
-        )
+        share = f"{result.corrupted_share:.1%} of the examples"
+        parts.append(f"{counted(count, 'corrupted client')} with {share}")
     if result.diverged_at is not None:
         parts.append(f"diverged in round {result.diverged_at}")
     return ", ".join(parts)
@@ -98,10 +91,9 @@ def _opening(training: Training, config: Config) -> str:
     """What is about to run, so that a forgotten flag shows."""
     data, start = training.setup.data, training.resumed_from
     source, method, model = (Path(config[name]).name for name in ("data", "method", "model"))
-    is_dealt = config["label"] is not None and np.array_equal(data.names, range(data.clients))
-    dealt = " made up by a partition, since no --client names a column" * (
-        is_dealt and not config["client"]
-    )
+    lacks_clients = config["label"] is not None and config["client"] is None
+    is_dealt = lacks_clients and np.array_equal(data.names, range(data.clients))
+    dealt = " made up by a partition, since no --client names a column" * is_dealt
     resumed = f", from round {start}" if start else ""
     return f"Training {method} with {model} on {source}: {data.clients:,} clients{dealt}{resumed}."
 

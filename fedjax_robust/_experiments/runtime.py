@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 import jax
-import platformdirs
 
 from fedjax_robust._checks import InputError
 from fedjax_robust._core import plan
+from fedjax_robust._files import cache
 
 
 def start(
@@ -18,10 +17,9 @@ def start(
     process_id: int | None = None,
 ) -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        home = os.environ.get("FEDJAX_ROBUST_CACHE") or platformdirs.user_cache_dir("fedjax_robust")
         with contextlib.suppress(OSError):  # a read-only home only costs time
-            (cache := Path(home, "compiled")).mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(cache))
+            (compiled := cache("compiled")).mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(compiled))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if coordinator is not None:
         _join(coordinator, processes, process_id)

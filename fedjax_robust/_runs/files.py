@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_robust._checks import InputError
+from fedjax_robust._checks import InputError, check_version
 from fedjax_robust._config.folder import FORMAT_VERSION
 from fedjax_robust._files import read_text
 from fedjax_robust._runs.run import NAME_COLUMNS, Table, as_table
@@ -60,8 +60,7 @@ def read_summary(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(summary, dict):
         raise InputError(f"{path} is damaged: it is not a JSON object.")
-    if (version := summary.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(f"{path}: format_version {version!r} needs a newer fedjax-robust.")
+    check_version(path, summary.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     for name, kind in _SUMMARY_TYPES.items():
         if not isinstance(summary.get(name), kind):
             raise InputError(f"{path} is damaged: {name} is {summary.get(name)!r}.")

@@ -57,7 +57,7 @@ def differing(groups: Sequence[Group]) -> list[str]:
 def _grouped(runs: list[Run], label: str | None) -> list[Group]:
     alike = collections.defaultdict(list)
     for run in runs:
-        # Two results may differ in their attack or their data, unless the user files them as one.
+        # Two results may differ in their data or their model, unless the user files them as one.
         is_comparable = run.has_all_settings or label is not None
         settings = frozenset(item for item in run.settings.items() if item[0] != "seed")
         alike[settings if is_comparable else id(run)].append(run)

@@ -25,7 +25,7 @@ class Run:
         read: Gives a table by its name, or an empty one if the run has none such.
         summary: As in summary.json; empty while the run is unfinished.
         filled_in: The settings that nobody chose.
-        has_all_settings: False for a `Result`, which does not know its data, attack or seed.
+        has_all_settings: False for a `Result`, which does not know its data or its model.
         source: The path of the folder, to begin a message with.
     """
 

@@ -12,18 +12,25 @@ import numpy as np
 
 from fedjax_robust._checks import InputError
 from fedjax_robust._config.folder import CONFIG
-from fedjax_robust._config.values import FILLED_IN, SWEEP, Config, read_toml
+from fedjax_robust._config.values import (
+    FILLED_IN,
+    SWEEP,
+    Config,
+    read_toml,
+    without_swept_corruption,
+)
 from fedjax_robust._runs.files import read_summary, read_table
 from fedjax_robust._runs.run import Run, Table, as_table
 
 _DEPTH = 3  # of folders within folders, so that a mistaken path does not search a whole disk
 _SIGNS_OF_A_RUN = (CONFIG, "summary.json", "sweep.csv")
-_CORRUPTION = {"corrupt", "corrupt_clients"}
 
 
 def runs_in(source: Any) -> list[Run]:
     if isinstance(source, str | os.PathLike):
         return _below(Path(source).expanduser())
+    if hasattr(source, "iloc") and hasattr(source, "columns"):  # a sweep's rows in pandas
+        source = source.to_dict("records")
     if isinstance(source, list | tuple | Iterator):
         items = list(source)
         if items and all(isinstance(item, Mapping) for item in items):
@@ -62,8 +69,7 @@ def _of_folder(folder: Path, name: str) -> list[Run]:
     settings = read_toml(folder / CONFIG)
     filled_in, over = settings.pop(FILLED_IN, []), settings.pop(SWEEP, None)
     if over and (file := folder / "sweep.csv").exists():
-        outdated = _CORRUPTION if over.keys() & _CORRUPTION else ()
-        settings = {key: value for key, value in settings.items() if key not in outdated}
+        settings = without_swept_corruption(settings, over)
         filled_in = [key for key in filled_in if key not in over]
         if runs := _of_sweep(read_table(file), name, settings, filled_in):
             return runs
@@ -128,6 +134,7 @@ def _of_result(result: Any) -> Run:
         "aggregator": result.method.aggregator.name.removesuffix("()"),
         "secure": result.method.summation is not None,
         "clients": len(result.corrupted),
+        **result._settings,
         **{key: value for key, value in method.items() if isinstance(value, numbers.Real | str)},
     }
 

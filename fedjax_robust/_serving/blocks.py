@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_robust._core import plan
+from fedjax_robust._core import plan, trees
 from fedjax_robust._core.trees import Tree
 
 
@@ -52,8 +52,7 @@ def each_block(
 
 
 def in_blocks(function: Callable[[np.ndarray], Tree], inputs: Inputs, values_each: int = 1) -> Tree:
-    blocks = [out for _, out in each_block(function, inputs, values_each)]
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
+    return trees.concatenate([out for _, out in each_block(function, inputs, values_each)])
 
 
 def by_client(

@@ -10,8 +10,8 @@ import numpy as np
 from fedjax_robust import routing
 from fedjax_robust._core import trees
 from fedjax_robust._serving import survey
-from fedjax_robust._serving.answers import Answers, best_class
 from fedjax_robust._serving.blocks import Inputs, in_blocks
+from fedjax_robust._serving.responder import Responder, best_class
 from fedjax_robust._serving.survey import Sample
 from fedjax_robust.attacks import Attack, Claims, Scene
 from fedjax_robust.data import Examples
@@ -23,40 +23,37 @@ _KNOWN_TO_ATTACKERS = 4096  # examples
 
 @dataclasses.dataclass
 class Commission:
-    """From trained leaves to `Answers`.
+    """From trained leaves to a `Responder`.
 
     Attributes:
         trained: The leaves and the counts, as yet without a router.
         router: "trained", "moments" or "audited"; or None.
     """
 
-    trained: Answers
+    trained: Responder
     router: str | None
     train: Examples
     attack: Attack
     corrupted: np.ndarray
 
     @functools.cached_property
-    def answers(self) -> Answers:
+    def responder(self) -> Responder:
         claims = self._truth
         if self.attack.declare is not None and self.corrupted.any():
             claims = self.attack.declare(claims, self._scene())
         return self._build(claims)
 
-    def complete(self) -> Answers:
-        """The same answers, also able to tell a query that is unlike every client."""
+    def complete(self) -> Responder:
+        """The same responder, also able to tell a query that is unlike every client."""
         if self.router is None:
-            return self.answers
-        moments = self.answers.moments
-        if (
-            moments is None
-            and self.trained.kernels.width(self.trained.shared) <= survey.WIDEST_FEATURES
-        ):
+            return self.responder
+        moments, width = self.responder.moments, self.trained.kernels.width(self.trained.shared)
+        if moments is None and width <= survey.WIDEST_FEATURES:
             moments = routing.moment_router(*self._moments)  # for a client that joins later
         sketch, sample = self.trained.with_shared("sketch"), self._sample
         sketches = routing.moment_router(*survey.moments(sketch, sample, len(self.corrupted)))
         radii = survey.radii(survey.reaches(sketch, sketches, sample), self.train.sizes)
-        return dataclasses.replace(self.answers, moments=moments, sketches=sketches, radii=radii)
+        return dataclasses.replace(self.responder, moments=moments, sketches=sketches, radii=radii)
 
     @functools.cached_property
     def _sample(self) -> Sample:
@@ -75,25 +72,26 @@ class Commission:
         moments = self._moments[:2] if self.router in ("moments", "audited") else ()
         return Claims(self.trained.personal.params, *moments)
 
-    def _build(self, claims: Claims) -> Answers:
-        answers = self.trained
-        if claims.heads is not answers.personal.params:
-            heads = jax.tree.map(self._if_corrupted, claims.heads, answers.personal.params)
-            answers = dataclasses.replace(answers, personal=answers.personal._replace(params=heads))
-        if self.router == "trained":
-            return dataclasses.replace(answers, columns=np.arange(len(answers.counts)))
-        if self.router is not None:
-            counts = answers.counts.clip(
-                max=_MOST_COUNTED * np.median(answers.counts[answers.counts > 0])
+    def _build(self, claims: Claims) -> Responder:
+        responder = self.trained
+        if claims.heads is not responder.personal.params:
+            heads = jax.tree.map(self._if_corrupted, claims.heads, responder.personal.params)
+            responder = dataclasses.replace(
+                responder, personal=responder.personal._replace(params=heads)
             )
-            answers = dataclasses.replace(answers, counts=counts, moments=self._router(claims))
+        if self.router == "trained":
+            return dataclasses.replace(responder, columns=np.arange(len(responder.counts)))
+        if self.router is not None:
+            typical = np.median(responder.counts[responder.counts > 0])
+            counts = responder.counts.clip(max=_MOST_COUNTED * typical)
+            responder = dataclasses.replace(responder, counts=counts, moments=self._router(claims))
         if self.router != "audited":
-            return answers
-        audit = survey.audit(answers, self._sample)
+            return responder
+        audit = survey.audit(responder, self._sample)
         if (claimed := claims.accusations) is not None:
             everywhere = _audit.Accusations(claimed, np.full(claimed.shape, np.inf))
             audit = audit.overridden(np.flatnonzero(self.corrupted), everywhere)
-        return dataclasses.replace(answers, audit=audit)
+        return dataclasses.replace(responder, audit=audit)
 
     def _router(self, claims: Claims) -> routing.MomentRouter:
         means, covariances, reporters, ridge = self._moments
@@ -115,11 +113,13 @@ class Commission:
         x, y = Inputs(self.train.x, self.train.prepare, rows), self.train.y[rows]
 
         def accuracy(claims: Claims) -> float:
-            answers = self._build(claims)
+            responder = self._build(claims)
             outputs = (
-                answers.routed(x, answers.choose(x))[0] if answers.routes else answers.voted(x)
+                responder.routed(x, responder.choose(x))[0]
+                if responder.routes
+                else responder.voted(x)
             )
-            hits = best_class(outputs) == y if answers.classes else -((outputs - y) ** 2)
+            hits = best_class(outputs) == y if responder.classes else -((outputs - y) ** 2)
             return float(hits.mean())
 
         has_moments = self._truth.means is not None

@@ -11,7 +11,7 @@ from fedjax_robust._checks import InputError, check_count
 from fedjax_robust._core import trees
 from fedjax_robust._median import geometric_median
 from fedjax_robust._serving import survey
-from fedjax_robust._serving.answers import Answers
+from fedjax_robust._serving.responder import Responder
 from fedjax_robust._serving.survey import Sample
 from fedjax_robust.attacks import Attack
 from fedjax_robust.data import Examples
@@ -19,21 +19,75 @@ from fedjax_robust.models import Variables
 from fedjax_robust.routing import MomentRouter
 from fedjax_robust.routing._moments import absurd_distance
 from fedjax_robust.simulation import Algorithm, Phase
-from fedjax_robust.simulation._leaves import join, paths_of, split
+from fedjax_robust.simulation._leaves import among, join, paths_of, split
 from fedjax_robust.simulation._local import Client
 
 _CONSULTED = 256  # clients whose median a newcomer starts from
 
 
-def tuned(answers: Answers, algorithm: Algorithm, examples: Examples, seed: int) -> Variables:
+def alone(
+    responder: Responder, algorithm: Algorithm, examples: Examples, seed: int, veterans: np.ndarray
+) -> Responder:
+    """A newcomer on its own, with its whole model."""
+    model = _tuned(responder, algorithm, examples, seed, veterans)
+    return Responder(responder.kernels, model, jax.tree.map(lambda _: None, model), examples.sizes)
+
+
+def with_client(
+    responder: Responder, algorithm: Algorithm, examples: Examples, seed: int
+) -> Responder:
+    """Add a client, which then audits the heads that its examples are routed to."""
+    if responder.routes and responder.moments is None:
+        raise InputError("This backbone has too many features for the moment router to take over.")
+    number, personal = len(responder.counts), responder.personal
+    if responder.is_personal:
+        model = _tuned(responder, algorithm, examples, seed, np.flatnonzero(responder.counts))
+        own, _ = split(model, among(paths_of(personal)))
+        personal = jax.tree.map(_append, personal, own)
+    counts = np.append(responder.counts, len(examples.y))
+    responder = dataclasses.replace(responder, personal=personal, counts=counts, columns=None)
+    if responder.moments is None or responder.sketches is None or responder.radii is None:
+        return responder
+
+    first, sketch = Sample.of(examples), responder.with_shared("sketch")
+    sample = first._replace(owners=first.owners + number)
+    moments = _with_mean(responder.moments, responder.with_shared("features"), first)
+    sketches = _with_mean(responder.sketches, sketch, first)
+    reaches = np.append(responder.radii, survey.reaches(sketch, sketches, sample)[number])
+    radii = _append(responder.radii, survey.radii(reaches, counts)[number])
+    joined = dataclasses.replace(responder, moments=moments, sketches=sketches, radii=radii)
+    if responder.audit is None:
+        return joined
+    audit = survey.audit(joined, sample).overridden(np.arange(number), responder.audit)
+    return dataclasses.replace(joined, audit=audit)
+
+
+def without_client(responder: Responder, number: int) -> Responder:
+    def drop(rows: np.ndarray) -> np.ndarray:
+        return np.delete(rows, number, axis=0)
+
+    names = ("personal", "counts", "columns", "radii")
+    kept = {name: jax.tree.map(drop, getattr(responder, name)) for name in names}
+    for name in ("moments", "sketches"):
+        if (router := getattr(responder, name)) is not None:
+            kept[name] = router._replace(means=drop(router.means), usable=drop(router.usable))
+    if responder.audit is not None:
+        kept["audit"] = responder.audit.without(number)
+    return dataclasses.replace(responder, **kept)
+
+
+def _tuned(
+    responder: Responder, algorithm: Algorithm, examples: Examples, seed: int, veterans: np.ndarray
+) -> Variables:
     """A newcomer's whole model, once it has trained its personal leaves, or else all of them.
 
-    They start at the geometric median of the other clients', which a minority cannot spoil.
+    They start at the geometric median of the `veterans`', which a minority cannot spoil.
     """
     check_count("seed", seed, least=0)
-    personal = set(paths_of(answers.personal))
-    phase = Phase(personal.__contains__ if trees.size(answers.personal.params) else "all")
-    algorithm, loss = dataclasses.replace(algorithm, phases=[phase]), answers.kernels.learner.loss
+    phase = Phase(
+        among(paths_of(responder.personal)) if trees.size(responder.personal.params) else "all"
+    )
+    algorithm, loss = dataclasses.replace(algorithm, phases=[phase]), responder.kernels.learner.loss
 
     @jax.jit
     def tune(shared: Variables, others: Variables, examples: Examples) -> tuple[Variables, Array]:
@@ -41,54 +95,11 @@ def tuned(answers: Answers, algorithm: Algorithm, examples: Examples, seed: int)
         client = Client(algorithm, loss, Attack(), examples, zero, zero, zero > 0, key)
         return client.train(join(shared, _typical(others)))
 
-    members = np.flatnonzero(answers.counts)
-    others = trees.take(answers.personal, members[:: -(-len(members) // _CONSULTED)])
-    variables, final_loss = jax.device_get(tune(answers.shared, others, examples))
+    others = trees.take(responder.personal, veterans[:: -(-len(veterans) // _CONSULTED)])
+    variables, final_loss = jax.device_get(tune(responder.shared, others, examples))
     if not (np.isfinite(final_loss) and trees.all_finite(variables)):
         raise InputError("Fine-tuning diverged. Try a lower learning rate.")
     return variables
-
-
-def with_client(answers: Answers, algorithm: Algorithm, examples: Examples, seed: int) -> Answers:
-    """Add a client, which then audits the heads that its examples are routed to."""
-    if answers.routes and answers.moments is None:
-        raise InputError("This backbone has too many features for the moment router to take over.")
-    number, personal = len(answers.counts), answers.personal
-    if answers.is_personal:
-        own, _ = split(
-            tuned(answers, algorithm, examples, seed), set(paths_of(personal)).__contains__
-        )
-        personal = jax.tree.map(_append, personal, own)
-    counts = np.append(answers.counts, len(examples.y))
-    answers = dataclasses.replace(answers, personal=personal, counts=counts, columns=None)
-    if answers.moments is None or answers.sketches is None or answers.radii is None:
-        return answers
-
-    alone, sketch = Sample.of(examples), answers.with_shared("sketch")
-    sample = alone._replace(owners=alone.owners + number)
-    moments = _with_mean(answers.moments, answers.with_shared("features"), alone)
-    sketches = _with_mean(answers.sketches, sketch, alone)
-    reaches = np.append(answers.radii, survey.reaches(sketch, sketches, sample)[number])
-    radii = _append(answers.radii, survey.radii(reaches, counts)[number])
-    joined = dataclasses.replace(answers, moments=moments, sketches=sketches, radii=radii)
-    if answers.audit is None:
-        return joined
-    audit = survey.audit(joined, sample).overridden(np.arange(number), answers.audit)
-    return dataclasses.replace(joined, audit=audit)
-
-
-def without_client(answers: Answers, number: int) -> Answers:
-    def drop(rows: np.ndarray) -> np.ndarray:
-        return np.delete(rows, number, axis=0)
-
-    names = ("personal", "counts", "columns", "radii")
-    kept = {name: jax.tree.map(drop, getattr(answers, name)) for name in names}
-    for name in ("moments", "sketches"):
-        if (router := getattr(answers, name)) is not None:
-            kept[name] = router._replace(means=drop(router.means), usable=drop(router.usable))
-    if answers.audit is not None:
-        kept["audit"] = answers.audit.without(number)
-    return dataclasses.replace(answers, **kept)
 
 
 def _with_mean(router: MomentRouter, features: survey.Features, own: Sample) -> MomentRouter:

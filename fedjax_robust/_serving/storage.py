@@ -8,18 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_robust._checks import InputError
-from fedjax_robust._serving.answers import Answers
+from fedjax_robust._checks import InputError, check_version
+from fedjax_robust._files import reading
 from fedjax_robust._serving.kernels import Kernels
+from fedjax_robust._serving.responder import Responder
 from fedjax_robust._writing import new_folder, write_json
-from fedjax_robust.data import Encoder
-from fedjax_robust.data._readers.limits import reading
+from fedjax_robust.data._encoder import Encoder
 from fedjax_robust.data._readers.npz import read_arrays
 from fedjax_robust.methods import Method, Task, _recipes
 from fedjax_robust.models import Variables, _networks
 from fedjax_robust.routing import MomentRouter
 from fedjax_robust.routing._audit import Accusations
-from fedjax_robust.simulation._leaves import paths_of, split
+from fedjax_robust.simulation._leaves import among, paths_of, split
 
 FORMAT_VERSION = 1
 _TASK = ("sizes", "target_mean", "target_scale")
@@ -40,19 +40,22 @@ def recipe_of(model: Any, method: Method, kernels: Kernels, routing: str) -> dic
 
 
 def save(
-    folder: Path, clients: np.ndarray, encoder: Encoder, answers: Answers, recipe: dict[str, Any]
+    folder: Path,
+    clients: np.ndarray,
+    encoder: Encoder,
+    responder: Responder,
+    recipe: dict[str, Any],
 ) -> None:
-    arrays: dict[str, Any] = {name: getattr(answers, name) for name in _BY_CLIENT} | {
-        "clients": clients
-    }
+    arrays: dict[str, Any] = {name: getattr(responder, name) for name in _BY_CLIENT}
+    arrays["clients"] = clients
     if clients.dtype == object:  # numbers beside words
         arrays |= {"clients": clients.astype(str), "numbered": clients != clients.astype(str)}
-    arrays |= {f"task/{name}": getattr(answers.kernels.task, name) for name in _TASK}
+    arrays |= {f"task/{name}": getattr(responder.kernels.task, name) for name in _TASK}
     for kind in _RECORDS:
-        if (record := getattr(answers, kind)) is not None:
+        if (record := getattr(responder, kind)) is not None:
             arrays |= {f"{kind}/{name}": value for name, value in record._asdict().items()}
     for owner in ("shared", "personal"):
-        for part, tree in getattr(answers, owner)._asdict().items():
+        for part, tree in getattr(responder, owner)._asdict().items():
             named = zip(paths_of(tree), jax.tree.leaves(tree), strict=True)
             arrays |= {f"{owner}/{part}/{path}": _portable(leaf) for path, leaf in named}
     with new_folder(folder) as draft:
@@ -63,7 +66,7 @@ def save(
 
 def load(
     folder: Path, model: Any, method: Method | None
-) -> tuple[np.ndarray, Encoder, Answers, dict[str, Any]]:
+) -> tuple[np.ndarray, Encoder, Responder, dict[str, Any]]:
     folder, encoder, recipe = _description(folder)
     with reading(folder / "system.json", "a saved system", KeyError, TypeError):
         if model is None and recipe["model"] is None:
@@ -91,12 +94,12 @@ def load(
             if f"{kind}/{record._fields[0]}" in arrays
         }
         shared, personal = _variables(arrays, shapes, file)
-        answers = Answers(Kernels(learner, task), shared, personal, **parts)
+        responder = Responder(Kernels(learner, task), shared, personal, **parts)
         clients = arrays["clients"]
         if (numbered := arrays.get("numbered")) is not None:
             clients = clients.astype(object)
             clients[numbered] = list(map(int, clients[numbered]))
-        return clients, encoder, answers, recipe
+        return clients, encoder, responder, recipe
 
 
 def outputs_in(folder: Path) -> int:
@@ -113,17 +116,15 @@ def _description(folder: Path) -> tuple[Path, Encoder, dict[str, Any]]:
         raise InputError(f"{folder} holds no saved system. A run saves one when it finishes.")
     with reading(file, "a saved system", KeyError, TypeError):
         recipe = json.loads(file.read_text(encoding="utf-8"))
-        if (version := recipe.pop("format_version")) != FORMAT_VERSION:
-            raise InputError(f"{file} has format version {version!r}. Upgrade fedjax-robust.")
+        check_version(file, recipe.pop("format_version"), FORMAT_VERSION)
         return folder, Encoder.from_json(recipe.pop("encoder")), recipe
 
 
 def _variables(arrays: dict[str, np.ndarray], shapes: Variables, file: Path) -> list[Variables]:
     """The shared and the personal leaves, put back into the model's own structure."""
     stored = {name for name in arrays if name.startswith(("shared/", "personal/"))}
-    personal, shared = split(
-        shapes, {n.split("/", 2)[2] for n in stored if n[0] == "p"}.__contains__
-    )
+    own = (name.split("/", 2)[2] for name in stored if name.startswith("personal/"))
+    personal, shared = split(shapes, among(own))
 
     def filled(prefix: str, like: Any, rows: tuple[int, ...]) -> Any:
         leaves, structure = jax.tree.flatten(like)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_robust import routing
-from fedjax_robust._serving.answers import Answers, best_class
 from fedjax_robust._serving.blocks import Inputs, each_block, in_blocks
+from fedjax_robust._serving.responder import Responder, best_class
 from fedjax_robust.data import Examples
 from fedjax_robust.routing._audit import Accusations
 
@@ -71,20 +71,19 @@ def feature_means(features: Features, sample: Sample, clients: int) -> np.ndarra
         return sums / np.bincount(sample.owners, minlength=clients).astype(np.float32)[:, None]
 
 
-def audit(answers: Answers, sample: Sample) -> Accusations:
+def audit(responder: Responder, sample: Sample) -> Accusations:
     """Whom each client accuses, having tried the heads that its examples are routed to."""
-    owners, clients = sample.owners, len(answers.counts)
+    owners, clients = sample.owners, len(responder.counts)
     routed, harms = np.zeros((2, len(owners)), int)
     margins = np.zeros(len(owners), np.float32)
-    for rows, tilts in each_block(
-        answers.with_shared("log_tilts", answers.moments), sample.x, clients
-    ):
+    log_tilts = responder.with_shared("log_tilts", responder.moments)
+    for rows, tilts in each_block(log_tilts, sample.x, clients):
         routed[rows] = tilts.argmax(1)
         with np.errstate(invalid="ignore"):
             margins[rows] = tilts.max(1) - tilts[np.arange(len(tilts)), owners[rows]]
     away = sample.only(is_away := margins > 0)
-    harms[is_away] += best_class(answers.shared_outputs(away.x)) == away.y
-    harms[is_away] -= best_class(answers.outputs(away.x, routed[is_away])) == away.y
+    harms[is_away] += best_class(responder.shared_outputs(away.x)) == away.y
+    harms[is_away] -= best_class(responder.outputs(away.x, routed[is_away])) == away.y
     return Accusations.of(owners, routed, harms, margins, clients)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,30 +11,13 @@ from scipy.special import softmax
 
 from fedjax_robust._checks import InputError, suggestion
 from fedjax_robust._serving import membership, storage, survey
-from fedjax_robust._serving.answers import Answers
+from fedjax_robust._serving.answer import Answer
 from fedjax_robust._serving.blocks import Inputs
-from fedjax_robust.data import Encoder, Examples, FederatedData
+from fedjax_robust._serving.responder import Responder
+from fedjax_robust.data import Examples, FederatedData
+from fedjax_robust.data._encoder import Encoder
 from fedjax_robust.methods import Method
 from fedjax_robust.routing import EmpiricalLikelihood, empirical_likelihood
-
-
-class Answer(NamedTuple):
-    """For each query:
-
-    Attributes:
-        client: Where it was routed; None for a system without a router.
-        label: The prediction.
-        confidence: Its probability; NaN in regression.
-        disputed: A client that is also likely to own it accuses that one, and the shared head
-            gave another label, which is the one here.
-        unfamiliar: It lies far outside every client's examples, so trust the rest less.
-    """
-
-    client: np.ndarray | None
-    label: np.ndarray
-    confidence: np.ndarray
-    disputed: np.ndarray
-    unfamiliar: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,12 +31,12 @@ class System:
 
     Attributes:
         clients: The clients' names.
-        encoder: Checks and scales the queries.
+        encoder: `encoder(x)` checks and scales queries, as `FederatedData.encoder` does.
     """
 
     clients: np.ndarray
     encoder: Encoder
-    _answers: Answers
+    _responder: Responder
     _recipe: dict[str, Any]
 
     @property
@@ -64,26 +47,24 @@ class System:
     @property
     def disputes(self) -> list[tuple[Any, Any]]:
         """The audit's findings, as pairs of the accuser and the accused."""
-        if self._answers.audit is None:
+        if self._responder.audit is None:
             return []
-        accused = self._answers.audit.accused
+        accused = self._responder.audit.accused
         pairs = self.clients[np.nonzero(accused >= 0)[0]], self.clients[accused[accused >= 0]]
         return list(zip(*(names.tolist() for names in pairs), strict=True))
 
     @property
     def excluded(self) -> list[Any]:
         """The clients whose moments were not finite or absurd. Nothing is routed to them."""
-        answers = self._answers
-        if answers.moments is None or answers.columns is not None:
+        responder = self._responder
+        if responder.moments is None or responder.columns is not None:
             return []
-        return self.clients[~answers.moments.usable & (answers.counts > 0)].tolist()
+        return self.clients[~responder.moments.usable & (responder.counts > 0)].tolist()
 
     def route(self, x: Any, routing: str | None = None, top: int | None = None) -> np.ndarray:
         """The client for each query; or with `top`, a row of that many, the best first."""
-        names = self.clients[
-            self._router.choose(self._inputs(x), self._or_own(routing), top or 1).clients
-        ]
-        return names[:, 0] if top is None else names
+        choice = self._router.choose(self._inputs(x), self._or_own(routing), top or 1)
+        return self.clients[choice.clients[:, 0] if top is None else choice.clients]
 
     def predict(
         self, x: Any, client: Any = None, routing: str | None = None, top: int | None = None
@@ -105,16 +86,18 @@ class System:
 
     def answer(self, x: Any, routing: str | None = None, top: int | None = None) -> Answer:
         """Route and predict, and say which answers deserve doubt."""
-        inputs, answers = self._inputs(x), self._answers
-        if answers.routes:
-            choice = answers.choose(inputs, self._or_own(routing), top)
-            outputs, disputed = answers.routed(inputs, choice)
+        inputs, responder = self._inputs(x), self._responder
+        if responder.routes:
+            choice = responder.choose(inputs, self._or_own(routing), top)
+            outputs, disputed = responder.routed(inputs, choice)
             client = self.clients[choice.clients[:, 0]]
-            doubts = disputed, ~(answers.distances(inputs) <= 1)
+            doubts = disputed, ~(responder.distances(inputs) <= 1)
         else:
             outputs, client = self._outputs(inputs, None, routing, top), None
             doubts = np.zeros(len(inputs), bool), np.zeros(len(inputs), bool)
-        sure = softmax(outputs, axis=1).max(1) if answers.classes else np.full(len(inputs), np.nan)
+        sure = (
+            softmax(outputs, axis=1).max(1) if responder.classes else np.full(len(inputs), np.nan)
+        )
         return Answer(client, self._decided(outputs), sure, *doubts)
 
     def log_tilts(self, x: Any) -> np.ndarray:
@@ -145,24 +128,25 @@ class System:
         """
         if str(name) in map(str, self.clients.tolist()):
             raise InputError(f"There is a client {name!r} already.")
-        answers = membership.with_client(
-            self._answers, self._tuning(steps, settings), self._examples(x, y), seed
-        )
+        method = Method(**self._recipe["sgd"]).with_settings(local_steps=steps, **settings)
+        responder = membership.with_client(self._responder, method, self._examples(x, y), seed)
         is_alike = (self.clients.dtype.kind == "U") == isinstance(name, str)
         clients = np.append(self.clients if is_alike else self.clients.astype(object), name)
-        return dataclasses.replace(self, _answers=answers, clients=clients)
+        return dataclasses.replace(self, _responder=responder, clients=clients)
 
     def leave(self, name: Any) -> "System":
         """Remove a client, with its head and its moments. What it taught the backbone stays."""
         (number,) = self._numbers(name, 1)
-        if not np.delete(self._answers.counts, number).any():
+        if not np.delete(self._responder.counts, number).any():
             raise InputError(f"Client {name!r} is the last one with examples, so it cannot leave.")
-        answers = membership.without_client(self._answers, number)
-        return dataclasses.replace(self, _answers=answers, clients=np.delete(self.clients, number))
+        responder = membership.without_client(self._responder, number)
+        return dataclasses.replace(
+            self, _responder=responder, clients=np.delete(self.clients, number)
+        )
 
     def audit(self, data: FederatedData) -> "System":
         """Let the clients in `data` audit the heads again. The others' accusations stand."""
-        if (earlier := self._answers.audit) is None:
+        if (earlier := self._responder.audit) is None:
             raise InputError("This system has no audit. Train with fr.methods.robust_feddrm().")
         self._stored(data)
         present = np.isin(data.names.astype(str), self.clients.astype(str))
@@ -171,12 +155,14 @@ class System:
         sample = survey.Sample.of(data.train)
         sample = sample._replace(owners=numbers[sample.owners]).only(present[sample.owners])
         silent = np.setdiff1d(np.arange(len(self.clients)), numbers)
-        audit = survey.audit(self._answers, sample).overridden(silent, earlier)
-        return dataclasses.replace(self, _answers=dataclasses.replace(self._answers, audit=audit))
+        audit = survey.audit(self._responder, sample).overridden(silent, earlier)
+        return dataclasses.replace(
+            self, _responder=dataclasses.replace(self._responder, audit=audit)
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the system to a new folder, as JSON and NumPy arrays."""
-        storage.save(Path(folder), self.clients, self.encoder, self._answers, self._recipe)
+        storage.save(Path(folder), self.clients, self.encoder, self._responder, self._recipe)
 
     @classmethod
     def load(
@@ -191,10 +177,10 @@ class System:
         return f"System({len(self.clients)} clients, {task})"
 
     @property
-    def _router(self) -> Answers:
-        if not self._answers.routes:
+    def _router(self) -> Responder:
+        if not self._responder.routes:
             raise InputError("This system has no router. Train with fr.methods.feddrm() for one.")
-        return self._answers
+        return self._responder
 
     def _or_own(self, routing: str | None) -> str:
         return self._recipe["routing"] if routing is None else routing
@@ -212,17 +198,20 @@ class System:
             raise InputError("A client needs at least one example.")
         return Examples(x, self.encoder.targets(y, len(x)), np.array([0, len(x)]))
 
-    def _tuning(self, steps: int, settings: dict[str, Any]) -> Method:
-        return Method(**self._recipe["sgd"]).with_settings(local_steps=steps, **settings)
+    def _for_one(self, x: Any, y: Any, method: Method, seed: int, veterans: Any) -> "System":
+        responder = membership.alone(self._responder, method, self._examples(x, y), seed, veterans)
+        return dataclasses.replace(self, _responder=responder, clients=np.array(["new"]))
 
     def _outputs(self, x: Inputs, client: Any, routing: str | None, top: int | None) -> np.ndarray:
-        answers = self._answers
+        responder = self._responder
         if client is not None:
-            return answers.outputs(x, self._numbers(client, len(x)))
-        if answers.routes:
-            return answers.routed(x, answers.choose(x, self._or_own(routing), top))[0]
+            return responder.outputs(x, self._numbers(client, len(x)))
+        if responder.routes:
+            return responder.routed(x, responder.choose(x, self._or_own(routing), top))[0]
         return (
-            answers.voted(x) if answers.is_personal else answers.outputs(x, np.zeros(len(x), int))
+            responder.voted(x)
+            if responder.is_personal
+            else responder.outputs(x, np.zeros(len(x), int))
         )
 
     def _decided(self, outputs: np.ndarray) -> np.ndarray:

@@ -17,7 +17,13 @@ _BINS_PER_OCTAVE = 2
 
 
 class Traffic(NamedTuple):
-    """Calls from the server, and the bytes that all clients together send up and get down."""
+    """What an aggregation cost.
+
+    Attributes:
+        calls: From the server to the cohort.
+        up: The bytes that all clients together sent.
+        down: And received.
+    """
 
     calls: Array
     up: Array

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from fedjax_robust._checks import InputError, check_choice, check_count, check_number, is_traced
 from fedjax_robust._core import passes, trees
 from fedjax_robust._core.inputs import check_stacked, normalise
+from fedjax_robust._core.named import call_text
 from fedjax_robust._core.rows import scaled_offset
 from fedjax_robust._core.shuffle import mix
 from fedjax_robust._core.trees import Matrices, Vectors
@@ -85,9 +86,9 @@ def secure_sum(
     return SecureSum(graph, neighbours, threshold, dropout, late_dropout, clip)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class SecureSum:
-    """See `secure_sum`."""
+    """What `secure_sum` returns. Give it to a rule or a method as `summation`."""
 
     graph: str
     neighbours: int | None
@@ -95,6 +96,9 @@ class SecureSum:
     dropout: float
     late_dropout: float
     clip: float | None
+
+    def __repr__(self) -> str:
+        return call_text(secure_sum, **vars(self))
 
     def __call__(
         self, updates: Matrices, weights: Array, centre: Vectors | None, key: Array, call: Array
@@ -108,7 +112,7 @@ class SecureSum:
                 jnp.clip(matrix, -self.clip, self.clip).astype(matrix.dtype) for matrix in updates
             ]
             updates = trees.select(finite, limited, list(updates))
-        channel = self.open(len(weights), key, call)
+        channel = self._open(len(weights), key, call)
         return _SecureSums(channel, updates, normalise(weights), centre, clipped)
 
     def transcript(self, x: ArrayLike, key: Array) -> Transcript:
@@ -123,7 +127,7 @@ class SecureSum:
             raise InputError(f"x must lie in [-1, 1], but x{bad[0].tolist()} is {rows[*bad[0]]}.")
         return _transcript(self, rows, key)
 
-    def open(self, clients: int, key: Array, call: Array | int) -> Channel:
+    def _open(self, clients: int, key: Array, call: Array | int) -> Channel:
         """Exchange keys, lose some clients, and recover. Every call starts afresh, or else a client
         that answered once and then dropped would have both of its secrets revealed."""
         if clients > MAX_CLIENTS:
@@ -152,7 +156,7 @@ class SecureSum:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _transcript(settings: SecureSum, x: Array, key: Array) -> Transcript:
-    channel, dtype = settings.open(len(x), key, 0), trees.working_dtype(x)
+    channel, dtype = settings._open(len(x), key, 0), trees.working_dtype(x)
     inside = jnp.clip(jnp.nan_to_num(x.astype(dtype)), -1, 1)
     scale = FULL_SCALE / len(x)
 

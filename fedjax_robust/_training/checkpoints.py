@@ -18,12 +18,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from fedjax_robust._checks import InputError
+from fedjax_robust._checks import InputError, check_version
 from fedjax_robust._training.identity import check_same, identity_of
 from fedjax_robust._training.metrics import Metrics
 from fedjax_robust._training.setup import Setup
 from fedjax_robust._writing import new_folder
 from fedjax_robust.simulation import RoundInfo, State
+from fedjax_robust.simulation._leaves import paths_of
 
 FORMAT_VERSION = 1
 _KEPT = 2
@@ -142,8 +143,7 @@ def _progress(folder: Path, manifest: dict[str, Any], state: State, info: RoundI
 
 
 def _named(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    return dict(zip(paths_of(tree), jax.tree.leaves(tree), strict=True))
 
 
 def _manifest(folder: Path) -> dict[str, Any] | None:
@@ -152,8 +152,7 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
         version = manifest["format_version"]
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    if version != FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version!r}. Upgrade fedjax-robust.")
+    check_version(folder, version, FORMAT_VERSION)
     return manifest
 
 

@@ -126,7 +126,7 @@ class Hosted:
                 infos.append(played(info, int(state.round) - start))
                 start = int(state.round)
         state = state._replace(personal=everyone, residents=None)
-        return state, jax.tree.map(lambda *parts: np.concatenate(parts), *infos)
+        return state, trees.concatenate(infos)
 
     def _cohorts_and_rows(self, key: Array, first: Array, offsets: Array | None) -> tuple:
         """For each of the next rounds, who trains, and given `offsets` also on which rows."""
@@ -147,9 +147,8 @@ class Hosted:
         offsets, clients = np.asarray(self._train.offsets), np.unique(cohorts)
         whole = clients if drawn is None else clients[self._sizes[clients] <= self._drawn]
         sizes = self._sizes[whole]
-        rows = np.repeat(offsets[whole] - (np.cumsum(sizes) - sizes), sizes) + np.arange(
-            sizes.sum()
-        )
+        skipped = offsets[whole] - (np.cumsum(sizes) - sizes)
+        rows = np.arange(sizes.sum()) + np.repeat(skipped, sizes)
         if drawn is not None:
             large = self._sizes[cohorts] > self._drawn
             rows = np.union1d(rows, offsets[cohorts[large], None, None, None] + drawn[large])

@@ -63,6 +63,11 @@ class Layout(NamedTuple):
     bytes: int
     spare_bytes: int
 
+    def filled_in(self, hardware: "Hardware") -> "Hardware":
+        chosen: Any = {"chunk": self.execution.chunk, "stream": self.execution.stream}
+        devices = hardware.devices if isinstance(hardware.devices, Mesh) else self.execution.devices
+        return dataclasses.replace(hardware, devices=devices, storage=self.storage, **chosen)
+
 
 def lay_out(setup: Setup, hardware: Hardware) -> Layout:
     if not isinstance(hardware, Hardware):

@@ -27,9 +27,9 @@ class Training:
     def __init__(self, setup: Setup, hardware: Hardware) -> None:
         started = time.perf_counter()
         setup.check()
-        self.setup, self.layout = setup, lay_out(setup, hardware)
-        self.record = Record(setup, self.layout)
-        self._engine = engine_for(setup.simulation, setup.shapes, setup, self.layout, setup.block)
+        self.setup, self._hardware, self._layout = setup, hardware, lay_out(setup, hardware)
+        self.record = Record(setup, self._layout)
+        self._engine = engine_for(setup.simulation, setup.shapes, setup, self._layout, setup.block)
         self._compile_seconds, self._seconds = time.perf_counter() - started, 0.0
         self._checkpoints: Checkpoints | None = None
         self._evaluation: tuple[Commission, Scores] | None = None
@@ -65,14 +65,12 @@ class Training:
         assert self._state is not None
         commission, scores = self._evaluation or record.evaluate(self._state)
         recipe = recipe_of(setup.model, setup.method, record.kernels, setup.routing)
+        routed = scores.routed
         return Result(
             system=System(setup.data.names, setup.data.encoder, commission.complete(), recipe),
             method=setup.method,
             history=record.history,
             rounds=record.rounds,
-            routes=None
-            if scores.routed is None
-            else Routes.of(setup.data.test.owners, scores.routed),
             state=self._state,
             train_sizes=sizes,
             test_sizes=setup.data.test.sizes,
@@ -82,7 +80,10 @@ class Training:
             resumed_from=self.resumed_from,
             seconds_per_round=self._seconds / record.done,
             compile_seconds=self._compile_seconds,
-            layout=self.layout,
+            hardware=self._layout.filled_in(self._hardware),
+            estimated_bytes=self._layout.bytes,
+            _routes=None if routed is None else Routes.of(setup.data.test.owners, routed),
+            _settings=setup.settings,
         )
 
     def _first_state(self) -> State:
@@ -97,8 +98,7 @@ class Training:
         started, state = time.perf_counter(), self._state
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             if self.record.next_stop is not None:
-                # Lowered here, since JAX's settings hold only for the thread that set them.
-                compiling = pool.submit(self._engine.program.lowered.compile)
+                compiling = self._engine.program.compile_on(pool)
                 if state is None:
                     state = self._first_state()
                 compiling.result()

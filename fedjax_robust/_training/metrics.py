@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_robust._checks import InputError
-from fedjax_robust._serving.answers import Answers, best_class
 from fedjax_robust._serving.blocks import Inputs
+from fedjax_robust._serving.responder import Responder, best_class
 from fedjax_robust.data import Examples
 from fedjax_robust.methods._task import Score, squared_error
 
@@ -104,21 +104,21 @@ def check_scores(scores: Mapping[str, Score], outputs: np.ndarray, y: np.ndarray
 
 
 def score(
-    answers: Answers, test: Examples, scores: Mapping[str, Any], rule: str, vote: bool
+    responder: Responder, test: Examples, scores: Mapping[str, Any], rule: str, vote: bool
 ) -> Scores:
     x, y, owners = Inputs(test.x, test.prepare), np.asarray(test.y), test.owners
-    outputs, more, routed = {"": answers.outputs(x, owners)}, {}, None
-    if answers.routes:
-        choice = answers.choose(x, rule)
-        outputs["system_"], disputed = answers.routed(x, choice)
+    outputs, more, routed = {"": responder.outputs(x, owners)}, {}, None
+    if responder.routes:
+        choice = responder.choose(x, rule)
+        outputs["system_"], disputed = responder.routed(x, choice)
         routed = np.asarray(choice.clients[:, 0])
         more["routing_accuracy"] = routed == owners
-        if answers.audit is not None:
+        if responder.audit is not None:
             more["disputed"] = disputed
-    elif not answers.is_personal:
+    elif not responder.is_personal:
         outputs["system_"] = outputs[""]
     elif vote:
-        outputs["system_"] = answers.voted(x)
+        outputs["system_"] = responder.voted(x)
     with np.errstate(all="ignore"):  # the outputs of a run that is diverging
         values = {
             who + name: f(out, y) for name, f in scores.items() for who, out in outputs.items()

@@ -9,9 +9,9 @@ import numpy as np
 
 from fedjax_robust import aggregators
 from fedjax_robust._core import trees
-from fedjax_robust._serving.answers import Answers
 from fedjax_robust._serving.commission import Commission
 from fedjax_robust._serving.kernels import Kernels
+from fedjax_robust._serving.responder import Responder
 from fedjax_robust._training import metrics
 from fedjax_robust._training.hosted import Hosted
 from fedjax_robust._training.layout import Layout
@@ -47,7 +47,7 @@ class Record:
 
     @property
     def rounds(self) -> RoundInfo:
-        return jax.tree.map(lambda *blocks: np.concatenate(blocks), *self._blocks)
+        return trees.concatenate(self._blocks)
 
     @property
     def done(self) -> int:
@@ -90,12 +90,12 @@ class Record:
         counts = setup.task.sizes.astype(float)
         if attack.claim is not None:
             counts = np.asarray(claimed(attack, counts, setup.corrupted), float)
-        trained = Answers(self.kernels, shared, personal, counts)
+        trained = Responder(self.kernels, shared, personal, counts)
         commission = Commission(
             trained, setup.method.router, setup.data.train, attack, setup.corrupted
         )
         options = self._scores, setup.routing, bool(setup.vote)
-        return commission, metrics.score(commission.answers, setup.data.test, *options)
+        return commission, metrics.score(commission.responder, setup.data.test, *options)
 
     def _tuned(self, model: Any) -> tuple[Any, Any]:
         """Tuning is one round in which everyone takes part, and only personal leaves train."""
@@ -125,9 +125,8 @@ class Record:
             lambda model: simulation.init(model, setup.data.clients, setup.key), setup.shapes.shared
         )
         # The zero updates of a whole population are not worth holding.
-        stream = (
-            self._layout.execution.stream or setup.cohort if trees.size(shapes.shared) else None
-        )
-        execution = dataclasses.replace(self._layout.execution, stream=stream)
+        execution = self._layout.execution
+        stream = (execution.stream or setup.cohort) if trees.size(shapes.shared) else None
+        execution = dataclasses.replace(execution, stream=stream)
         layout = self._layout._replace(execution=execution)
         return simulation, engine_for(simulation, shapes, setup, layout, 1)

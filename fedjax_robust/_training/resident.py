@@ -1,6 +1,7 @@
 """Running blocks of rounds with all examples and personal leaves on the device."""
 
 import functools
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
@@ -28,17 +29,19 @@ class Program:
         jitted = jax.jit(run, donate_argnums=0, in_shardings=sharding, out_shardings=sharding)
         self._traced = jitted.trace(*shapes, np.int32(0))
         self.info_shapes: RoundInfo = self._traced.out_info[1]
+        self._compiling: Future[Any] | None = None
 
-    @functools.cached_property
-    def lowered(self) -> Any:
-        return self._traced.lower()
-
-    @functools.cached_property
-    def compiled(self) -> Any:
-        return self.lowered.compile()
+    def compile_on(self, pool: Executor) -> Future[Any]:
+        # Lowered here, since JAX's settings hold only for the thread that set them.
+        self._compiling = pool.submit(self._traced.lower().compile)
+        return self._compiling
 
     def __call__(self, state: State, data: Source, corrupted: Array, until: int) -> Any:
-        return self.compiled(state, data, corrupted, place(np.int32(until), self._mesh))
+        return self._compiled(state, data, corrupted, place(np.int32(until), self._mesh))
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        return self._compiling.result() if self._compiling else self._traced.lower().compile()
 
 
 class Resident:
@@ -55,7 +58,7 @@ class Resident:
         def for_all(x: Array) -> Array:
             return jax.numpy.broadcast_to(x, (clients, *x.shape[1:]))
 
-        (self._train, self._corrupted), state = place((self._inputs, state), self._mesh)
+        state = place(state, self._mesh)
         if all(len(leaf) == clients for leaf in jax.tree.leaves(state.personal)):
             return state
         spread = jax.jit(functools.partial(jax.tree.map, for_all), out_shardings=sharding)
@@ -63,8 +66,12 @@ class Resident:
 
     def advance(self, state: State, until: int) -> tuple[State, RoundInfo]:
         start = int(state.round)
-        state, infos = self.program(state, self._train, self._corrupted, until)
+        state, infos = self.program(state, *self._placed, until)
         return state, played(infos, int(state.round) - start)
+
+    @functools.cached_property
+    def _placed(self) -> tuple[Examples, Array]:
+        return place(self._inputs, self._mesh)
 
 
 def played(infos: RoundInfo, rounds: int) -> RoundInfo:

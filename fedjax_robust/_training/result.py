@@ -3,16 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedjax_robust._checks import extra
-from fedjax_robust._display import counted, escaped, html_table, score_name, score_text
-from fedjax_robust._serving import System, membership
-from fedjax_robust._serving.answers import Answers
+from fedjax_robust._display import counted, notebook_table, score_name, score_text
+from fedjax_robust._serving import System
 from fedjax_robust._training import tables
-from fedjax_robust._training.layout import Layout
+from fedjax_robust._training.layout import Hardware
 from fedjax_robust._training.metrics import Metrics
 from fedjax_robust.methods import Method
 from fedjax_robust.simulation import RoundInfo, State
@@ -40,7 +38,6 @@ class Result:
         method: As it was run.
         history: The metrics of each evaluation. The last is also `metrics`.
         rounds: What happened in each round, stacked.
-        routes: Where the last evaluation sent the test examples; None without a router.
         state: The simulation's state after the last round.
         train_sizes: Each client's number of training examples.
         test_sizes: And of test examples.
@@ -50,14 +47,14 @@ class Result:
         resumed_from: The round of the checkpoint that it went on from; or None.
         seconds_per_round: Without compilation and evaluation.
         compile_seconds: For the rounds.
-        layout: How it was fitted to the hardware, and the memory that was estimated.
+        hardware: With the choices that the run made filled in.
+        estimated_bytes: The memory that it was expected to need on each device.
     """
 
     system: System
     method: Method
     history: list[Metrics]
     rounds: RoundInfo
-    routes: Routes | None
     state: State
     train_sizes: np.ndarray
     test_sizes: np.ndarray
@@ -67,7 +64,10 @@ class Result:
     resumed_from: int | None
     seconds_per_round: float
     compile_seconds: float
-    layout: Layout
+    hardware: Hardware
+    estimated_bytes: int
+    _routes: Routes | None
+    _settings: dict[str, Any]  # of the run, beside those of its method
 
     @property
     def metrics(self) -> Metrics:
@@ -86,11 +86,7 @@ class Result:
             f"{hit.sum()} of {len(hit)} rounds {what}." for what, hit in events.items() if hit.any()
         ]
         idle = np.setdiff1d(np.flatnonzero(self.train_sizes), self.rounds.cohort)
-        if (
-            self.routes is not None
-            and self.method.personal
-            and len(idle) > len(self.corrupted) / 20
-        ):
+        if self.method.router and self.method.personal and len(idle) > len(self.corrupted) / 20:
             notes.append(f"{len(idle)} clients never had a turn, so their heads are untrained.")
         if excluded := self.system.excluded:
             names = ", ".join(map(str, excluded[:10])) + ", ..." * (len(excluded) > 10)
@@ -124,12 +120,7 @@ class Result:
         """
         plain: dict[str, Any] = {"local_steps": steps, "local_epochs": None, "schedule": "constant"}
         method = dataclasses.replace(self.method, **plain).with_settings(**settings)
-        system, examples = self.system, self.system._examples(x, y)
-        has_trained = np.isin(np.arange(len(system.clients)), self.rounds.cohort)
-        others = dataclasses.replace(system._answers, counts=has_trained)
-        model = membership.tuned(others, method, examples, seed)
-        alone = Answers(others.kernels, model, jax.tree.map(lambda _: None, model), examples.sizes)
-        return dataclasses.replace(system, _answers=alone, clients=np.array(["new"]))
+        return self.system._for_one(x, y, method, seed, veterans=np.unique(self.rounds.cohort))
 
     def _repr_html_(self) -> str:
         last = self.metrics
@@ -137,13 +128,11 @@ class Result:
             [score_name(name), score_text(name, value), score_text(name, last.client_mean[name])]
             for name, value in last.pooled.items()
         ]
-        table = html_table(["", "over examples", "over clients"], rows, "dataframe")
         facts = f"{counted(last.round, 'round')}, {counted(len(self.corrupted), 'client')}"
         facts += f", {self.corrupted.sum():,} corrupted." if self.corrupted.any() else "."
         notes = [f"Diverged in round {self.diverged_at}."] if self.diverged_at else self.notes
-        text = escaped(" ".join([facts, *notes]))
-        # The classes keep a notebook from reading a name with dollar signs as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{text}</p></div>'
+        header = ["", "over examples", "over clients"]
+        return notebook_table(header, rows, " ".join([facts, *notes]))
 
     def __repr__(self) -> str:
         return f"Result({self.metrics}{', diverged' if self.diverged_at else ''})"

@@ -70,6 +70,15 @@ class Setup:
         """As plain words, so that a whole state can be stored as NumPy arrays."""
         return np.array(divmod(self.seed % 2**64, 2**32), np.uint32)
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that a report shows, beside the method's."""
+        names = ("rounds", "cohort", "routing", "seed")
+        chosen = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        attack = "none" if self.attack is None else str(self.attack).removesuffix("()")
+        level = {"corrupt": self.corrupt, "corrupt_clients": self.corrupt_clients}
+        return {"attack": attack, **{name: v for name, v in level.items() if v}, **chosen}
+
     def start(self, key: Array, clients: int, simulation: Simulation | None = None) -> State:
         model = self.learner.init(key_for(key, "model"))
         return (simulation or self.simulation).init(model, clients, key)
@@ -142,7 +151,7 @@ class Setup:
 
     def _warn_of_heavy_client(self) -> None:
         data, sizes = self.data, self.task.sizes
-        if data.clients == 1 or not self.method.rule.trusts_weights:
+        if data.clients == 1 or not self.method.rule._traits.trusts_weights:
             return
         peers = (self.cohort or data.clients) - 1
         if sizes.max() > float(sizes.sum() - sizes.max()) * peers / (data.clients - 1):

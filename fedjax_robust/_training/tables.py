@@ -23,7 +23,7 @@ def tables(result: Result) -> dict[str, Columns]:
 
 def names(result: Result) -> list[str]:
     """Of the tables that this result has."""
-    has = {"routes": result.routes is not None, "disputes": "disputed" in result.metrics.pooled}
+    has = {"routes": result._routes is not None, "disputes": "disputed" in result.metrics.pooled}
     return [name for name in _MAKERS if has.get(name, True)]
 
 
@@ -94,8 +94,8 @@ def _influence(result: Result) -> dict[str, Any]:
 
 
 def _routes(result: Result) -> dict[str, Any]:
-    assert result.routes is not None
-    clients, (owners, routed, counts) = result.system.clients, result.routes
+    assert result._routes is not None
+    clients, (owners, routed, counts) = result.system.clients, result._routes
     return {"client": clients[owners], "routed_to": clients[routed], "examples": counts}
 
 

@@ -47,6 +47,33 @@ class Info(NamedTuple):
         return self._replace(traffic=self.traffic or Traffic.of_upload(updates, weights))
 
 
+class Traits(NamedTuple):
+    """What chains, attacks and the round may know of a bundled rule.
+
+    Attributes:
+        trusts_weights: Its robustness is by weight, so a client with half of that can steer it.
+        weigh: From the counts that clients claim to the weights that they get.
+        summation: What it takes its sums through, if it needs only sums.
+        rebuild: Makes the same rule over another summation.
+        is_plain_mean: Lets a chain fold its last stage into the mean, instead of copying updates.
+    """
+
+    trusts_weights: bool = False
+    weigh: Callable[[Array], Array] = lambda counts: counts
+    summation: Summation | None = None
+    rebuild: "Callable[[Summation], Aggregator] | None" = None
+    is_plain_mean: bool = False
+
+    @property
+    def is_secure(self) -> bool:
+        return self.summation not in (None, PlainSum())
+
+    @property
+    def needs_only_sums(self) -> bool:
+        """Whether it can run on updates that are streamed, or stay on their devices."""
+        return self.rebuild is not None and not self.is_secure
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Aggregator:
     """A rule that combines stacked updates into one.
@@ -55,41 +82,23 @@ class Aggregator:
         init: `init(update) -> state`, given one client's update for its shapes.
         apply: `apply(updates, state, context) -> (update, state, info)`.
         name: How it is shown.
-        trusts_weights: Its robustness is by weight, so a client with half of that can steer it.
-        weigh: From the counts that clients claim to the weights that they get.
-        summation: What it takes its sums through, if it needs only sums.
-        rebuild: Makes the same rule over another summation. See `over`.
-        is_plain_mean: Lets a chain fold its last stage into the mean, instead of copying updates.
     """
 
     init: Callable[[Tree], Any]
     apply: Callable[[Tree, Any, Context], tuple[Tree, Any, Info]]
     name: str = "aggregator"
-    trusts_weights: bool = False
-    weigh: Callable[[Array], Array] = lambda counts: counts
-    summation: Summation | None = None
-    rebuild: "Callable[[Summation], Aggregator] | None" = None
-    is_plain_mean: bool = False
-
-    @property
-    def _is_secure(self) -> bool:
-        return self.summation not in (None, PlainSum())
-
-    @property
-    def _needs_only_sums(self) -> bool:
-        """Whether it can run on updates that are streamed, or stay on their devices."""
-        return self.rebuild is not None and not self._is_secure
+    _traits: Traits = dataclasses.field(default_factory=Traits, kw_only=True)
 
     def over(self, summation: Summation) -> "Aggregator":
         """The same rule with its sums taken another way, such as `fedjax_robust.secure_sum()`."""
         if not callable(summation) or inspect.isfunction(summation):
             raise InputError(f"summation must be like fr.secure_sum(); got {summation!r}.")
-        if self.rebuild is None:
+        if self._traits.rebuild is None:
             raise InputError(
                 f"{self} must see single updates, so it cannot run over secure sums. These can: "
                 "mean, rfa, one_step_rfa and centered_clipping, also after clipping."
             )
-        return self.rebuild(summation)
+        return self._traits.rebuild(summation)
 
     def __repr__(self) -> str:
         return self.name
@@ -185,7 +194,7 @@ def from_matrices(
         vectors, info = combine(trees.as_matrices(updates), cleaned(context, updates))
         return as_update(vectors, updates), state, info
 
-    return Aggregator(lambda update: (), apply, **traits)
+    return Aggregator(lambda update: (), apply, _traits=Traits(**traits))
 
 
 def cleaned(context: Context, updates: Tree) -> Context:

@@ -19,6 +19,7 @@ from fedjax_robust.aggregators._base import (
     Aggregator,
     Context,
     Info,
+    Traits,
     as_update,
     check_rule,
     cleaned,
@@ -77,12 +78,13 @@ def chain(*parts: Stage | Aggregator) -> Aggregator:
 def _prepend(rule: Any, stage: Any) -> Aggregator:
     if not isinstance(stage, Stage):
         raise InputError(f"Only the last part of a chain can be a rule; {stage!r} is no stage.")
+    inner: Traits = rule._traits
 
     def apply(updates: Tree, state: Any, context: Context) -> tuple[Tree, Any, Info]:
         matrices, context = trees.as_matrices(updates), cleaned(context, updates)
         own_key = jax.random.fold_in(context.key, 1)
         mixing = stage.mix(matrices, context._replace(key=own_key))
-        if rule.is_plain_mean and mixing.finite is not None:
+        if inner.is_plain_mean and mixing.finite is not None:
             shares = mixing.pull_back(normalise(mixing.weights))
             info = Info(shares, (~mixing.finite).sum(), mixing.weights.any())
             total = passes.finite_sum(shares, matrices, mixing.finite)
@@ -98,7 +100,7 @@ def _prepend(rule: Any, stage: Any) -> Aggregator:
     def weigh(counts: Array) -> Array:
         if stage.tames_weights:
             counts = stage.mix([], Context(counts, jax.random.key(0))).weights
-        return rule.weigh(counts)
+        return inner.weigh(counts)
 
     def rebuild(summation: Summation) -> Aggregator:
         if isinstance(summation, PartialSums) and not stage.tames_weights:
@@ -110,14 +112,12 @@ def _prepend(rule: Any, stage: Any) -> Aggregator:
         mixing = stage.mix(part, Context(jnp.ones(len(part[0])), jax.random.key(0)))
         return [jnp.where(mixing.weights[:, None] > 0, x, jnp.nan) for x in mixing.updates]
 
-    if not stage.is_local and rule._is_secure:
+    if not stage.is_local and inner.is_secure:
         raise InputError(f"{stage} must see single updates, so it cannot come before secure sums.")
-    return Aggregator(
-        init=rule.init,
-        apply=apply,
-        trusts_weights=rule.trusts_weights and not stage.tames_weights,
+    traits = Traits(
+        trusts_weights=inner.trusts_weights and not stage.tames_weights,
         weigh=weigh,
-        summation=rule.summation,
-        rebuild=rebuild if stage.is_local and rule.rebuild else None,
-        name=f"chain({stage}, {rule})",
+        summation=inner.summation,
+        rebuild=rebuild if stage.is_local and inner.rebuild else None,
     )
+    return Aggregator(rule.init, apply, f"chain({stage}, {rule})", _traits=traits)

@@ -16,7 +16,7 @@ def geometric_median(max_steps: int = 100, tol: float = 1e-5) -> Aggregator:
     check_number("tol", tol, least=0)
 
     def combine(updates: Matrices, context: Context) -> tuple[Vectors, Info]:
-        out = _median.geometric_median(updates, context.weights, max_steps, tol)
+        out = _median.geometric_median(tuple(updates), context.weights, max_steps, tol)
         return out.median, Info(out.weights, out.excluded, jnp.any(out.weights > 0))
 
     return from_matrices(combine, trusts_weights=True)

@@ -17,6 +17,7 @@ from fedjax_robust.aggregators._base import (
     Aggregator,
     Context,
     Info,
+    Traits,
     as_update,
     cleaned,
     from_matrices,
@@ -111,13 +112,9 @@ def centered_clipping(radius: float, steps: int = 1, summation: Summation = _PLA
         info = _info(average._replace(shares=influence))
         return update, trees.select(ok, update, last), info
 
-    return Aggregator(
-        init=lambda like: jax.tree.map(jnp.zeros_like, like),
-        apply=apply,
-        trusts_weights=True,
-        summation=summation,
-        rebuild=functools.partial(centered_clipping, radius, steps),
-    )
+    rebuild = functools.partial(centered_clipping, radius, steps)
+    traits = Traits(trusts_weights=True, summation=summation, rebuild=rebuild)
+    return Aggregator(lambda like: jax.tree.map(jnp.zeros_like, like), apply, _traits=traits)
 
 
 def _after(earlier: Average | None, latest: Average) -> Average:

@@ -54,7 +54,6 @@ class Attack:
         claim: `claim(counts) -> counts`, the numbers of examples that the cohort reports.
         declare: `declare(claims, scene) -> claims`: the heads, moments and accusations that they
             hand in when the system is put together.
-        plan: The same as `apply`, for an attack that knows the cohort only through sums.
         needs: The kind of data that `poison` is made for: "images", "text" or "classes".
         name: How it is shown.
     """
@@ -64,13 +63,14 @@ class Attack:
     poison: Callable[[Array, Array, int], tuple[Array, Array]] | None = None
     claim: Callable[[Array], Array] | None = None
     declare: Callable[[Claims, Scene], Claims] | None = None
-    plan: Callable[[Parts, Context], Forger] | None = None
     needs: str | None = None
     name: str = "attack"
+    # The same as `apply`, for an attack that knows the cohort only through sums.
+    _plan: Callable[[Parts, Context], Forger] | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def _needs_only_sums(self) -> bool:
-        return self.apply is None or self.plan is not None
+        return self.apply is None or self._plan is not None
 
     def __repr__(self) -> str:
         return self.name
@@ -95,13 +95,13 @@ def from_sums(plan: Callable[[Parts, Context], Forger]) -> Attack:
     def forge(updates: Tree, context: Context) -> Tree:
         return plan(Whole(updates), context)(updates, jnp.arange(len(context.weights)))
 
-    return dataclasses.replace(from_function(forge), plan=plan)
+    return dataclasses.replace(from_function(forge), _plan=plan)
 
 
 def forged_parts(attack: Attack, updates: Parts, context: Context) -> Parts:
     """`attack.apply` for updates that are never in one place."""
-    assert attack.plan is not None
-    forger = attack.plan(updates, context)
+    assert attack._plan is not None
+    forger = attack._plan(updates, context)
     values = jnp.arange(len(context.weights)), context.corrupted
     return Changed(updates, lambda own, places, bad: sent(forger(own, places), own, bad), values)
 
@@ -129,10 +129,10 @@ def combine(*attacks: Attack) -> Attack:
             return own
 
         for attack, key in zip(attacks, jax.random.split(context.key, len(attacks)), strict=True):
-            if attack.plan is not None:
+            if attack._plan is not None:
                 earlier = functools.partial(forge_all, forgers=list(forgers))
                 so_far = Changed(updates, earlier, (jnp.arange(len(context.weights)),))
-                forgers.append(attack.plan(so_far, context._replace(key=key)))
+                forgers.append(attack._plan(so_far, context._replace(key=key)))
         return forge_all
 
     def declare(claims: Claims, scene: Scene) -> Claims:
@@ -156,9 +156,9 @@ def combine(*attacks: Attack) -> Attack:
         poison=poison,
         claim=claim,
         declare=declare if any(attack.declare for attack in attacks) else None,
-        plan=plan if all(attack._needs_only_sums for attack in attacks) else None,
         needs=max(needs, default=None),
         name=" + ".join(map(repr, attacks)),
+        _plan=plan if all(attack._needs_only_sums for attack in attacks) else None,
     )
 
 
@@ -195,7 +195,8 @@ def forge(
         def defence(trial: Tree) -> Tree:
             return aggregators.aggregate(rule, trial, weights)[0]
 
-        context = Context(rule.weigh(weights), flags, key, defence, jnp.arange(len(flags)), sizes)
+        clients = jnp.arange(len(flags))
+        context = Context(rule._traits.weigh(weights), flags, key, defence, clients, sizes)
         updates, _ = attack.apply(updates, attack.init(trees.take(updates, 0)), context)
     return updates, weights
 

@@ -1,7 +1,6 @@
 """Data sets, and how they are dealt to clients."""
 
 from fedjax_robust.data._containers import Dataset, Examples, FederatedData
-from fedjax_robust.data._encoder import Encoder
 from fedjax_robust.data._federate import federate
 from fedjax_robust.data._load import load
 from fedjax_robust.data._queries import read_queries
@@ -11,7 +10,6 @@ from fedjax_robust.data._synthetic import synthetic
 
 __all__ = [
     "Dataset",
-    "Encoder",
     "Examples",
     "FederatedData",
     "federate",

@@ -99,7 +99,7 @@ class FederatedData:
         train: The training examples. Their `y` counts into `labels`, or holds float32 targets.
         test: The test examples.
         names: The clients, as the data named them, or else their numbers.
-        encoder: Prepares new queries as these examples were prepared.
+        encoder: `encoder(x)` prepares new queries for the model, as these examples were prepared.
     """
 
     train: Examples

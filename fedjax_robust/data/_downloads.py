@@ -1,6 +1,5 @@
 """The download cache. A file enters it only whole and checked, and leaves it if unreadable."""
 
-import os
 import shutil
 import sys
 import tarfile
@@ -10,18 +9,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-import platformdirs
-
 from fedjax_robust._checks import InputError
-from fedjax_robust.data._readers.limits import WindowError, check_size, reading
+from fedjax_robust._files import cache, reading
+from fedjax_robust.data._readers.limits import WindowError, check_size
 
 T = TypeVar("T")
-_USUAL_CACHE = platformdirs.user_cache_dir("fedjax_robust")
-
-
-def cache(name: str) -> Path:
-    """The folder for one data set: under $FEDJAX_ROBUST_CACHE, or in the user's cache."""
-    return Path(os.environ.get("FEDJAX_ROBUST_CACHE") or _USUAL_CACHE) / name
 
 
 def fetch(name: str, url: str, checksum: str | None, read: Callable[[Path], T]) -> T:

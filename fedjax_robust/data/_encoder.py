@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from fedjax_robust._checks import InputError, suggestion
+from fedjax_robust._checks import InputError, check_version, suggestion
 from fedjax_robust.data import _arrays, _columns
 from fedjax_robust.data._columns import Column
 from fedjax_robust.data._containers import Scaling
@@ -108,31 +108,30 @@ class Encoder:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Encoder":
         try:
-            if (version := saved["version"]) == VERSION:
-                return cls(
-                    saved["kind"],
-                    tuple(saved["shape"]),
-                    np.dtype(saved["dtype"]),
-                    saved["scaling"] and Scaling(*map(_array_from_json, saved["scaling"])),
-                    _array_from_json(saved["labels"]),
-                    tuple(saved["target_shape"]),
-                    tuple(
-                        Column(**{**column, "categories": _optional(tuple, column["categories"])})
-                        for column in saved["columns"]
-                    ),
-                    saved["resizes"],
-                )
+            check_version("The saved preprocessing", saved["version"], VERSION)
+            return cls(
+                saved["kind"],
+                tuple(saved["shape"]),
+                np.dtype(saved["dtype"]),
+                saved["scaling"] and Scaling(*map(_array_from_json, saved["scaling"])),
+                _array_from_json(saved["labels"]),
+                tuple(saved["target_shape"]),
+                tuple(
+                    Column(**{**column, "categories": _optional(tuple, column["categories"])})
+                    for column in saved["columns"]
+                ),
+                saved["resizes"],
+            )
+        except InputError:
+            raise
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"The saved preprocessing is damaged: {error!r}.") from None
-        raise InputError(
-            f"The saved preprocessing has version {version!r}, but this release reads version "
-            f"{VERSION}. Upgrade fedjax-robust."
-        )
 
     def __repr__(self) -> str:
         return f"Encoder({self.kind} of shape {self.shape}, {len(self.labels)} classes)"
 
     def _as_array(self, queries: Any) -> Any:
+        queries = queries.to_dict() if _is_row_of_frame(queries) else queries
         queries = [queries] if isinstance(queries, Image.Image) or is_record(queries) else queries
         if not isinstance(queries, Table) and columns_of(queries) is not None:
             queries = self._from_frame(queries)
@@ -193,6 +192,11 @@ class Encoder:
             if unknown := set(text[-window:]) - number_of.keys():
                 raise InputError(f"Row {row} holds {min(unknown)!r}, which training never saw.")
         return np.array([[number_of[c] for c in text[-window:]] for text in texts])
+
+
+def _is_row_of_frame(x: Any) -> bool:
+    """A pandas series that is indexed by the names of columns."""
+    return hasattr(x, "iloc") and x.ndim == 1 and x.index.inferred_type == "string"
 
 
 def _check_width(what: str, shape: tuple[int, ...], names: list[str]) -> None:

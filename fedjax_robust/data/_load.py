@@ -9,7 +9,8 @@ from fedjax_robust._checks import InputError, check_choice
 from fedjax_robust.data import _arrays, _store
 from fedjax_robust.data._containers import FederatedData
 from fedjax_robust.data._federate import federate
-from fedjax_robust.data._sources import is_named, read
+from fedjax_robust.data._named import is_named
+from fedjax_robust.data._sources import read
 from fedjax_robust.data._synthetic import synthetic
 
 _FOR_READING = ("label", "client", "ignore", "decimal")

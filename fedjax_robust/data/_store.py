@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_robust._checks import InputError, check_count, check_number
+from fedjax_robust._checks import InputError, check_count, check_number, check_version
+from fedjax_robust._files import reading
 from fedjax_robust._writing import new_folder
 from fedjax_robust.data._containers import Examples, FederatedData
 from fedjax_robust.data._encoder import Encoder
-from fedjax_robust.data._readers.limits import reading
 from fedjax_robust.data._stream import Stream
 
 VERSION = 1
@@ -75,11 +75,7 @@ def is_store(folder: Path) -> bool:
 def open_store(folder: Path) -> FederatedData:
     with reading(folder / _MANIFEST, "the description of a store", KeyError, TypeError):
         manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["format_version"] != VERSION:
-            raise InputError(
-                f"{folder} has version {manifest['format_version']!r}, but this release reads "
-                f"version {VERSION}. Upgrade fedjax-robust."
-            )
+        check_version(folder, manifest["format_version"], VERSION)
         encoder, names = Encoder.from_json(manifest["encoder"]), np.array(manifest["names"])
         sizes = np.array([manifest[split] for split in _SPLITS], np.int64)
         if sizes.shape != (2, len(names)) or sizes.min() < 0:

@@ -80,14 +80,12 @@ class Table:
 
     def parse(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A column as numbers, with NaN for gaps and for words; and which cells are words."""
-        cells = self.columns[name]
+        cells, no_words = self.columns[name], np.zeros(len(self), bool)
         if cells.dtype != object:
-            return cells.astype(np.float64), np.zeros(len(cells), bool)
+            return cells.astype(np.float64), no_words
         if _numerals.look_plain(cells):
             with contextlib.suppress(ValueError):
-                return np.array([cell or "nan" for cell in cells], float), np.zeros(
-                    len(cells), bool
-                )
+                return np.array([cell or "nan" for cell in cells], float), no_words
         numbers = {cell: _number(cell) for cell in set(cells)}
         parsed = [numbers[cell] for cell in cells]
         return np.array(parsed, np.float64), np.array([value is None for value in parsed], bool)

@@ -2,8 +2,8 @@
 
 `runs` is a `Result`, the rows of a sweep, or the path of a run folder, a sweep folder or a folder
 of those; a list of any of these; or a mapping that gives them labels. Runs whose settings differ
-only in the seed form one group. Results do not know their seeds, so group them yourself, as in
-`{"RFA": [first, second]}`.
+only in the seed form one group. Results may differ in their data, so they form one only under a
+label, as in `{"RFA": [first, second]}`.
 
 Each function draws on `ax`, or else on a new figure that pyplot never sees, and returns a `Plot`.
 """

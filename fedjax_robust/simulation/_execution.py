@@ -128,9 +128,8 @@ class Cohort:
 
     @functools.cached_property
     def _trained(self) -> tuple[Tree, Tree]:
-        return self._execution._on_each_device(lambda own: (None, self._train(own)), self._inputs)[
-            1
-        ]
+        _, each = self._execution._on_each_device(lambda x: (None, self._train(x)), self._inputs)
+        return each
 
     def _padded(self, stacked: Tree, mode: str) -> Tree:
         def pad(x: Array) -> Array:

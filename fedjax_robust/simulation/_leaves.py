@@ -1,7 +1,7 @@
 """Choosing leaves by their path. A tree splits into two of its shape, with None in the gaps."""
 
 import fnmatch
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -18,6 +18,11 @@ def matches(selector: Selector, path: str) -> bool:
     if callable(selector):
         return selector(path)
     return any(fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*") for pattern in _patterns(selector))
+
+
+def among(paths: Iterable[str]) -> Selector:
+    """Exactly these leaves, whatever characters their names have."""
+    return set(paths).__contains__
 
 
 def split(tree: Tree, selector: Selector) -> tuple[Tree, Tree]:

@@ -23,8 +23,8 @@ from fedjax_robust.simulation._state import State
 
 def needs_single_updates(algorithm: Algorithm, attack: attacks.Attack) -> str | None:
     """The name of what keeps a cohort from being streamed, if anything does."""
-    if not algorithm.rule._needs_only_sums:
-        return "A secure sum" if algorithm.rule._is_secure else f"The rule {algorithm.aggregator}"
+    if not (traits := algorithm.rule._traits).needs_only_sums:
+        return "A secure sum" if traits.is_secure else f"The rule {algorithm.aggregator}"
     return None if attack._needs_only_sums else f"The attack {attack}"
 
 
@@ -68,14 +68,8 @@ def serve(
 
     sent = received(0)
     if attack.apply is not None:
-        knowledge = attacks.Context(
-            rule.weigh(counts),
-            corrupted,
-            key("attack"),
-            lambda x: aggregate_params(x)[0],
-            clients,
-            sizes,
-        )
+        weights, defence = rule._traits.weigh(counts), lambda x: aggregate_params(x)[0]
+        knowledge = attacks.Context(weights, corrupted, key("attack"), defence, clients, sizes)
         if in_parts:
             sent = forged_parts(attack, sent, knowledge)
         else:

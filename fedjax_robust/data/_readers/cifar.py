@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fedjax_robust._checks import InputError
+from fedjax_robust._files import reading
 from fedjax_robust.data._containers import Dataset
-from fedjax_robust.data._readers.limits import check_size, reading
+from fedjax_robust.data._readers.limits import check_size
 
 # The files, the last of them for testing; and the classes of each label that precedes an image.
 _TEN = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"), (10,)

@@ -1,14 +1,16 @@
 """What the readers of federated formats share: from each client's features to one data set."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from fedjax_robust._checks import InputError
+from fedjax_robust._files import reading
 from fedjax_robust.data._containers import Dataset
 from fedjax_robust.data._readers import plays
-from fedjax_robust.data._readers.limits import check_size, reading
+from fedjax_robust.data._readers.limits import check_size
 
 Features = Mapping[str, np.ndarray]
 _PAIRS = (("pixels", "label"), ("image", "label"), ("x", "y"))
@@ -43,10 +45,15 @@ def gather(path: Path, clients: Iterable[tuple[str, Features]], window: int | No
     check_size(path, held + 4 * max(map(len, names)) * sum(map(len, xs)))  # a name for each row
     with reading(path, "labels of one kind", TypeError):
         y = np.concatenate(ys)
-    return Dataset(np.concatenate(on_one_scale(xs)), y, np.repeat(names, list(map(len, xs))))
+    return Dataset(np.concatenate(_on_one_scale(xs)), y, np.repeat(names, list(map(len, xs))))
 
 
-def on_one_scale(parts: list[np.ndarray]) -> list[np.ndarray]:
+def with_test(train: Dataset, test: Dataset) -> Dataset:
+    x, x_test = _on_one_scale([train.x, test.x])
+    return dataclasses.replace(train, x=x, test=dataclasses.replace(test, x=x_test))
+
+
+def _on_one_scale(parts: list[np.ndarray]) -> list[np.ndarray]:
     """Undo `_as_bytes_if_exact` unless it held for every part."""
     if all(x.dtype == np.uint8 for x in parts) or parts[0].ndim < 3:
         return parts

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_robust._checks import InputError
+from fedjax_robust._files import reading
 from fedjax_robust.data._containers import Dataset
-from fedjax_robust.data._readers.limits import check_size, reading
+from fedjax_robust.data._readers.limits import check_size
 
 FILES = (
     "train-images-idx3-ubyte.gz",
@@ -42,3 +43,13 @@ def read_set(array: Callable[[str], np.ndarray]) -> Dataset:
     """A data set from MNIST's four files, given a way to get each by its name."""
     x, y, x_test, y_test = map(array, FILES)
     return Dataset(x, y, test=Dataset(x_test, y_test))
+
+
+def read_folder(folder: Path) -> Dataset:
+    def array(file: str) -> np.ndarray:
+        for path in (folder / file, folder / file.removesuffix(".gz")):
+            if path.exists():
+                return read_array(path)
+        raise InputError(f"{folder} holds no images, no tables, no LEAF JSON and no {file}.")
+
+    return read_set(array)

@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from fedjax_robust._checks import InputError
-from fedjax_robust.data._readers.limits import check_size, reading, visible
+from fedjax_robust._files import reading, visible
+from fedjax_robust.data._readers.limits import check_size
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_robust._checks import InputError
-from fedjax_robust._files import read_text
+from fedjax_robust._files import read_text, reading
 from fedjax_robust.data._containers import Dataset
 from fedjax_robust.data._readers import clients
-from fedjax_robust.data._readers.limits import check_size, reading
+from fedjax_robust.data._readers.limits import check_size
 from fedjax_robust.data._readers.plays import code_points
 
 _PARSED_BYTES_A_BYTE = 8  # as Python lists, JSON's numbers take about this much more

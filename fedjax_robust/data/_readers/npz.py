@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_robust._checks import InputError, suggestion
+from fedjax_robust._files import reading
 from fedjax_robust.data._containers import Dataset
-from fedjax_robust.data._readers.limits import check_size, reading
+from fedjax_robust.data._readers.limits import check_size
 
 _KEYS = ("x", "y", "client", "x_test", "y_test", "client_test")
 

@@ -10,9 +10,10 @@ import msgpack
 import numpy as np
 
 from fedjax_robust._checks import InputError
+from fedjax_robust._files import reading
 from fedjax_robust.data._containers import Dataset
 from fedjax_robust.data._readers import clients
-from fedjax_robust.data._readers.limits import MAX_CLIENT_BYTES, check_client_size, reading
+from fedjax_robust.data._readers.limits import MAX_CLIENT_BYTES, check_client_size
 
 _ARRAY, _SCALAR, _BYTE_STRINGS = 1, 3, 4
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from fedjax_robust._checks import InputError, extra
-from fedjax_robust._files import read_text
+from fedjax_robust._files import read_text, reading, visible
 from fedjax_robust.data._numerals import is_number
-from fedjax_robust.data._readers.limits import check_size, reading, visible
+from fedjax_robust.data._readers.limits import check_size
 from fedjax_robust.data._table import Table, as_table, is_gap
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".xlsx", ".parquet")

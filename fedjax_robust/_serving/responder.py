@@ -23,7 +23,7 @@ _VOTERS_AT_ONCE = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Answers:
+class Responder:
     """A system without its names. Every array has a row for each client.
 
     Attributes:

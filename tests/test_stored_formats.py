@@ -1,0 +1,77 @@
+"""What version 1 of each format wrote, which every later release must open."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import fedjax_robust as fr
+from conftest import cli, rows, summary
+from fedjax_robust.simulation._leaves import paths_of
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+VERSION_1 = Path(__file__).parent / "fixtures/version-1"
+IMAGES = np.sin(np.arange(512, dtype=np.float32)).reshape(2, 16, 16)
+NETWORKS = {
+    "linear": (fr.models.linear(2), fr.methods.ditto(), IMAGES),
+    "mlp": (fr.models.mlp(2), fr.methods.additive(), IMAGES),
+    "cnn": (fr.models.cnn(2), fr.methods.fedavg(), IMAGES),
+    "lenet": (fr.models.lenet(2), fr.methods.feddrm(), IMAGES),
+    "resnet18": (fr.models.resnet18(2, 128), fr.methods.fedavg(), IMAGES),
+    "lstm": (fr.models.lstm(2), fr.methods.fedavg(), np.array([[0, 1, 1], [1, 0, 0]])),
+}
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "old"))
+
+
+@pytest.mark.parametrize("folder", ["run", "secure", "hijacked"])
+def test_a_saved_system_answers_as_it_did(folder):
+    recorded = json.loads((VERSION_1 / "answers.json").read_text())
+    answer, expected = fr.System.load(VERSION_1 / folder).answer(recorded["x"]), recorded[folder]
+    np.testing.assert_allclose(answer.confidence, expected.pop("confidence"), atol=1e-4)
+    assert {name: getattr(answer, name).tolist() for name in expected} == expected
+
+
+@pytest.mark.parametrize(("name", "unbroken"), [("run", 0.53706), ("secure", 0.48324)])
+def test_a_run_folder_is_reported_on_and_extended(name, unbroken, old):
+    """It must reach the loss of a run that went to round 12 in one go."""
+    folder = Path(name)
+    assert cli("report", folder).exit_code == 0
+    before = rows(folder / "metrics.csv")
+    assert cli("run", "--out", folder, "--resume", "--rounds", 12).exit_code == 0
+    assert summary(folder)["resumed_from"] == 10
+    assert rows(folder / "metrics.csv")[: len(before)] == before
+    assert summary(folder)["loss"] == pytest.approx(unbroken, rel=1e-3)
+
+
+def test_a_sweep_and_a_store_open(old):
+    (line, *_) = fr.plots.learning_curves("sweep").axes[0].lines
+    last = [float(row["accuracy"]) for row in rows(Path("sweep/sweep.csv")) if row["round"] == "4"]
+    assert line.get_ydata()[-1] == pytest.approx(np.mean(last))
+    assert fr.data.load("store").names.tolist() == ["a", "b"]
+
+
+def outputs_of(name):
+    """With each leaf's values drawn from its path, so that a renamed leaf shows too."""
+    model, method, x = NETWORKS[name]
+    learner = method.learner(model, fr.methods.Task(x, 2, np.ones(3)))
+    shapes = jax.eval_shape(learner.init, jax.random.key(0))
+    leaves = [
+        np.random.RandomState(zlib.crc32(path.encode())).normal(0, 0.1, leaf.shape).astype("f4")
+        for path, leaf in zip(paths_of(shapes), jax.tree.leaves(shapes), strict=True)
+    ]
+    return jax.jit(learner.outputs)(jax.tree.unflatten(jax.tree.structure(shapes), leaves), x)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_bundled_network_computes_from_stored_leaves_what_it_did(name):
+    expected = json.loads((VERSION_1 / "networks.json").read_text())[name]
+    np.testing.assert_allclose(outputs_of(name), expected, atol=1e-4)
