@@ -35,7 +35,9 @@ plugins:
       handlers:
         python:
           options:
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {returns_multiple_items: false, warn_missing_types: false}
+            docstring_section_style: list
+            members_order: source
             filters: ["!^_"]
             heading_level: 3
             show_bases: false

@@ -49,8 +49,9 @@ def compute_geometric_median(
         A namespace with `median`, `new_weights`, `termination` and `logs`. With `per_component`,
         each holds a list. Tensors that require gradients get them through `median`.
 
-    >>> compute_geometric_median([np.zeros(2), np.ones(2), np.full(2, 9.0)]).median.round(5)
-    array([1., 1.])
+    Examples:
+        >>> compute_geometric_median([np.zeros(2), np.ones(2), np.full(2, 9.0)]).median.round(5)
+        array([1., 1.])
     """
     check_number("eps", eps, least=0)
     check_number("ftol", ftol, least=0)

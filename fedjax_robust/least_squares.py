@@ -43,18 +43,22 @@ class Problem(NamedTuple):
 
     @property
     def omega_x(self) -> float:
+        """Ω_X: how far the clients' input covariances exceed their mean."""
         return float((self.variances / self.variances.mean(0)).max())
 
     @property
     def omega_y(self) -> float:
+        """Ω_Y: the largest distance between two clients' optima."""
         return _diameter(self.optima)
 
     @property
     def mu(self) -> float:
+        """μ: the least variance of an input."""
         return float(self.variances.min())
 
     @property
     def c(self) -> float:
+        """C = (1 − 2θ)⁻²."""
         return float((1 - 2 * self.corrupted.mean()) ** -2)
 
     @property
@@ -132,7 +136,7 @@ def bound(problem: Problem, rounds: int = 8) -> dict[str, np.ndarray]:
     }
 
 
-def approximate_median(epsilon: float) -> aggregators.Aggregator:
+def _approximate_median(epsilon: float) -> aggregators.Aggregator:
     """A server that uses all its slack, for updates that are one array.
 
     It moves away from the median, in a fixed direction, until the plain sum of the distances is
@@ -193,7 +197,7 @@ def _models(problem: Problem, first_steps: Array, rounds: int, seeds: int) -> Ar
         batch_size=1,
         local_steps=lambda round_: first_steps << round_,
         phases=[Phase(tail_average=True)],
-        aggregator=approximate_median(problem.epsilon),
+        aggregator=_approximate_median(problem.epsilon),
     )
     simulation = Simulation(
         algorithm, loss, attacks.omniscient(), execution=Execution(chunk=data.clients)

@@ -70,6 +70,7 @@ def public(name, value):
             if is_method and not inner.startswith("_"):
                 yield from public(f"{name}.{inner}", member)
     else:
+        assert value.__doc__, f"{name} needs a docstring, or the reference leaves it out"
         yield name + (signature(value) if callable(value) else "")
 
 

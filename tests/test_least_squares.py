@@ -66,6 +66,6 @@ def test_the_floor_grows_with_the_square_of_the_heterogeneity():
 
 def test_the_approximate_median_uses_exactly_its_slack():
     x = np.random.default_rng(0).standard_normal((12, 4))
-    found, _ = fr.aggregate(least_squares.approximate_median(0.5), x)
+    found, _ = fr.aggregate(least_squares._approximate_median(0.5), x)
     sums = [reference.distances(x, z).sum() for z in (found, reference.geometric_median(x))]
     assert sums[0] - sums[1] == pytest.approx(0.5, abs=1e-4)

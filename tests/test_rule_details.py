@@ -189,6 +189,8 @@ def test_a_list_of_clients_is_not_silently_read_as_layers():
     [
         (lambda: rules.rfa(nu=0), "nu must be"),
         (lambda: rules.rfa(calls=0), "calls must be"),
+        (lambda: rules.rfa(summation=fr.secure_sum), "summation must be like"),
+        (lambda: rules.mean(True), "summation must be like"),
         (lambda: rules.clipping(0), "radius must be"),
         (lambda: rules.centered_clipping(-1), "radius must be"),
         (lambda: rules.trimmed_mean(20), "f=20 needs at least 41"),

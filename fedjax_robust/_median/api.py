@@ -71,10 +71,11 @@ def geometric_median(
         form: "passes" reads the points in each step, "gram" forms their Gram matrix once, and
             "auto" chooses from the shapes and the backend.
 
-    >>> import fedjax_robust as fr
-    >>> out = fr.geometric_median([[1.0, 1.0], [1.0, 1.0], [2.0, 0.0], [0.0, 2.0], [1e9, 1e9]])
-    >>> out.median.tolist(), bool(out.converged)
-    ([1.0, 1.0], True)
+    Examples:
+        >>> import fedjax_robust as fr
+        >>> out = fr.geometric_median([[1.0, 1.0], [1.0, 1.0], [2.0, 0.0], [0.0, 2.0], [1e9, 1e9]])
+        >>> out.median.tolist(), bool(out.converged)
+        ([1.0, 1.0], True)
     """
     check_choice("start", start, STARTS)
     check_choice("form", form, ("auto", "passes", "gram"))

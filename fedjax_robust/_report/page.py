@@ -35,7 +35,9 @@ _PAGE = """<!DOCTYPE html>
 """
 
 
-def report(runs: Runs, file: str | os.PathLike[str] = REPORT, *, title: str | None = None) -> Path:
+def report(
+    runs: Runs, file: str | os.PathLike[str] = "report.html", *, title: str | None = None
+) -> Path:
     """Write one self-contained HTML page: a summary, the plots, the disputes and the settings.
 
     Args:

@@ -69,9 +69,10 @@ def secure_sum(
         clip: Cut each coordinate to ±clip, as fixed-range protocols must. Not needed here, where a
             small sum finds the range first.
 
-    >>> seen = secure_sum().transcript([[0.5], [-0.25], [1.0]], jax.random.key(0))
-    >>> seen.masked.dtype.name, seen.total.round(6).tolist()
-    ('uint32', [1.25])
+    Examples:
+        >>> seen = secure_sum().transcript([[0.5], [-0.25], [1.0]], jax.random.key(0))
+        >>> seen.masked.dtype.name, seen.total.round(6).tolist()
+        ('uint32', [1.25])
     """
     check_choice("graph", graph, ("sparse", "complete"))
     if neighbours is not None:

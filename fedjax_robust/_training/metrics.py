@@ -48,14 +48,17 @@ class Metrics:
 
     @property
     def accuracy(self) -> float | None:
+        """From `pooled`; None in regression."""
         return self.pooled.get("accuracy")
 
     @property
     def system_accuracy(self) -> float | None:
+        """Likewise; also None where the vote was skipped."""
         return self.pooled.get("system_accuracy")
 
     @property
     def routing_accuracy(self) -> float | None:
+        """Likewise; None without a router."""
         return self.pooled.get("routing_accuracy")
 
     def as_row(self) -> dict[str, float | None]:

@@ -36,9 +36,9 @@ class Result:
     Attributes:
         system: Routes and answers queries.
         method: As it was run.
-        history: The metrics of each evaluation. The last is also `metrics`.
+        history: The metrics of each evaluation.
         rounds: What happened in each round, stacked.
-        state: The simulation's state after the last round.
+        state: After the last round. `state.variables(client).params` is one client's whole model.
         train_sizes: Each client's number of training examples.
         test_sizes: And of test examples.
         corrupted: A flag for each client.
@@ -71,6 +71,7 @@ class Result:
 
     @property
     def metrics(self) -> Metrics:
+        """Those of the last evaluation."""
         return self.history[-1]
 
     @property

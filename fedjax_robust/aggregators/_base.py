@@ -91,8 +91,7 @@ class Aggregator:
 
     def over(self, summation: Summation) -> "Aggregator":
         """The same rule with its sums taken another way, such as `fedjax_robust.secure_sum()`."""
-        if not callable(summation) or inspect.isfunction(summation):
-            raise InputError(f"summation must be like fr.secure_sum(); got {summation!r}.")
+        check_summation(summation)
         if self._traits.rebuild is None:
             raise InputError(
                 f"{self} must see single updates, so it cannot run over secure sums. These can: "
@@ -124,10 +123,11 @@ def aggregate(
         weights: One for each client, in any unit. Zero leaves a client out.
         key: For the rules that draw random numbers.
 
-    >>> import fedjax_robust as fr
-    >>> update, info = fr.aggregate(fr.aggregators.rfa(), [1.0] * 9 + [1e30, float("nan")])
-    >>> round(float(update), 2), int(info.excluded)
-    (1.0, 1)
+    Examples:
+        >>> import fedjax_robust as fr
+        >>> update, info = fr.aggregate(fr.aggregators.rfa(), [1.0] * 9 + [1e30, float("nan")])
+        >>> round(float(update), 2), int(info.excluded)
+        (1.0, 1)
     """
     check_rule("rule", rule)
     updates = check_stacked("updates", updates)
@@ -140,16 +140,22 @@ def check_rule(name: str, rule: object) -> None:
         raise InputError(f"{name} must be a rule such as fr.aggregators.rfa(); got {rule!r}.{hint}")
 
 
+def check_summation(summation: object) -> None:
+    if not callable(summation) or inspect.isfunction(summation):
+        raise InputError(f"summation must be like fr.secure_sum(); got {summation!r}.")
+
+
 def from_function(rule: Callable[[Tree, Array], Tree]) -> Aggregator:
     """A rule without state, from `rule(updates, weights) -> update`.
 
     The weights sum to one. An update that is not finite arrives as zeros with a weight of zero, and
     a result that is not finite is reported as not `ok`. The influence is unknown, and so NaN.
 
-    >>> import fedjax_robust as fr
-    >>> least = from_function(lambda updates, _: jax.tree.map(lambda x: x.min(0), updates))
-    >>> fr.aggregate(least, [[1.0, 5.0], [2.0, 3.0]])[0].tolist()
-    [1.0, 3.0]
+    Examples:
+        >>> import fedjax_robust as fr
+        >>> least = from_function(lambda updates, _: jax.tree.map(lambda x: x.min(0), updates))
+        >>> fr.aggregate(least, [[1.0, 5.0], [2.0, 3.0]])[0].tolist()
+        [1.0, 3.0]
     """
 
     def apply(updates: Tree, state: Any, context: Context) -> tuple[Tree, Any, Info]:

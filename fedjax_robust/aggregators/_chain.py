@@ -66,10 +66,11 @@ class Stage:
 def chain(*parts: Stage | Aggregator) -> Aggregator:
     """Pass the updates through some stages, in order, and then to a rule.
 
-    >>> import fedjax_robust as fr
-    >>> rule = chain(fr.aggregators.nnm(f=1), fr.aggregators.median())
-    >>> float(fr.aggregate(rule, [1.0, 2.0, 6.0, 1000.0])[0])
-    3.0
+    Examples:
+        >>> import fedjax_robust as fr
+        >>> rule = chain(fr.aggregators.nnm(f=1), fr.aggregators.median())
+        >>> float(fr.aggregate(rule, [1.0, 2.0, 6.0, 1000.0])[0])
+        3.0
     """
     check_rule("The last part of a chain", parts[-1] if parts else None)
     return functools.reduce(_prepend, reversed(parts))  # type: ignore[return-value]

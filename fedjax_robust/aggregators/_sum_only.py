@@ -19,30 +19,34 @@ from fedjax_robust.aggregators._base import (
     Info,
     Traits,
     as_update,
+    check_summation,
     cleaned,
     from_matrices,
 )
 
-_PLAIN = PlainSum()
 _SMOOTHING = 1e-6
 
 
 @named
-def mean(summation: Summation = _PLAIN) -> Aggregator:
+def mean(summation: Summation | None = None) -> Aggregator:
     """The weighted mean, as in FedAvg. One client can move it anywhere."""
+    summation = _or_plain(summation)
 
     def combine(updates: Matrices, context: Context) -> tuple[Vectors, Info]:
         average = summation(updates, context.weights, None, context.key, jnp.int32(0)).average()
         return average.value, _info(average)
 
     return from_matrices(
-        combine, summation=summation, rebuild=mean, is_plain_mean=summation == _PLAIN
+        combine, summation=summation, rebuild=mean, is_plain_mean=summation == PlainSum()
     )
 
 
 @named
 def rfa(
-    calls: int = 3, nu: float | None = None, start: str = "robust", summation: Summation = _PLAIN
+    calls: int = 3,
+    nu: float | None = None,
+    start: str = "robust",
+    summation: Summation | None = None,
 ) -> Aggregator:
     """A few smoothed Weiszfeld steps towards the geometric median (Pillutla et al., 2022).
 
@@ -54,12 +58,13 @@ def rfa(
             from the published starts.
         start: "robust" weighs by α_i / max(median norm, ‖x_i‖), and withstands any minority.
             "mean" is the paper's start, and "zero" steps from the origin.
-        summation: How the averages are taken.
+        summation: `fedjax_robust.secure_sum()`, in place of plain sums.
     """
     check_count("calls", calls)
     check_choice("start", start, STARTS)
     if nu is not None:
         check_number("nu", nu, above=0)
+    summation = _or_plain(summation)
 
     def combine(updates: Matrices, context: Context) -> tuple[Vectors, Info]:
         sums = summation(updates, context.weights, None, context.key, jnp.int32(0))
@@ -81,7 +86,7 @@ def rfa(
 
 @named
 def one_step_rfa(
-    nu: float | None = None, start: str = "robust", summation: Summation = _PLAIN
+    nu: float | None = None, start: str = "robust", summation: Summation | None = None
 ) -> Aggregator:
     """RFA with a single call. `start="zero"` is the published step, which a zero update stalls."""
     check_choice("start", start, ("robust", "zero"))
@@ -89,13 +94,16 @@ def one_step_rfa(
 
 
 @named
-def centered_clipping(radius: float, steps: int = 1, summation: Summation = _PLAIN) -> Aggregator:
+def centered_clipping(
+    radius: float, steps: int = 1, summation: Summation | None = None
+) -> Aggregator:
     """v ← v + Σ α_i (x_i − v) min(1, radius / ‖x_i − v‖), from the last round's v.
 
     From Karimireddy et al. (2021). Choose a radius near the norm of an honest update.
     """
     check_number("radius", radius, above=0)
     check_count("steps", steps)
+    summation = _or_plain(summation)
 
     def apply(updates: Tree, last: Tree, context: Context) -> tuple[Tree, Tree, Info]:
         matrices, (weights, key) = trees.as_matrices(updates), cleaned(context, updates)
@@ -115,6 +123,13 @@ def centered_clipping(radius: float, steps: int = 1, summation: Summation = _PLA
     rebuild = functools.partial(centered_clipping, radius, steps)
     traits = Traits(trusts_weights=True, summation=summation, rebuild=rebuild)
     return Aggregator(lambda like: jax.tree.map(jnp.zeros_like, like), apply, _traits=traits)
+
+
+def _or_plain(summation: Summation | None) -> Summation:
+    if summation is None:
+        return PlainSum()
+    check_summation(summation)
+    return summation
 
 
 def _after(earlier: Average | None, latest: Average) -> Average:

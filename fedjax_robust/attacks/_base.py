@@ -79,8 +79,9 @@ class Attack:
 def from_function(forger: Callable[[Tree, Context], Tree]) -> Attack:
     """An attack without state. `forger(updates, context)` gives one update, or one a client.
 
-    >>> import fedjax_robust as fr
-    >>> tenfold = fr.attacks.from_function(lambda xs, _: jax.tree.map(lambda x: 10 * x, xs))
+    Examples:
+        >>> import fedjax_robust as fr
+        >>> tenfold = fr.attacks.from_function(lambda xs, _: jax.tree.map(lambda x: 10 * x, xs))
     """
 
     def apply(updates: Tree, state: Any, context: Context) -> tuple[Tree, Any]:
@@ -180,9 +181,10 @@ def forge(
         against: The rule that an optimal attack studies; the mean by default.
         key: For the attacks that draw random numbers.
 
-    >>> import fedjax_robust as fr
-    >>> forge(fr.attacks.sign_flip(), [1.0, 3.0, 2.5], [False, False, True])[0].tolist()
-    [1.0, 3.0, -2.0]
+    Examples:
+        >>> import fedjax_robust as fr
+        >>> forge(fr.attacks.sign_flip(), [1.0, 3.0, 2.5], [False, False, True])[0].tolist()
+        [1.0, 3.0, -2.0]
     """
     updates = check_stacked("updates", updates)
     weights, flags = jnp.asarray(check_weights(weights, updates)), jnp.asarray(corrupted)

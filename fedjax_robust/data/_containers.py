@@ -61,10 +61,12 @@ class Examples:
 
     @property
     def clients(self) -> int:
+        """How many there are."""
         return len(self.offsets) - 1
 
     @property
     def sizes(self) -> Any:
+        """Each client's number of examples."""
         return self.offsets[1:] - self.offsets[:-1]
 
     @property
@@ -73,6 +75,7 @@ class Examples:
         return np.repeat(np.arange(self.clients), self.sizes)
 
     def size(self, client: Array) -> Array:
+        """One client's number of examples, also under `jit`."""
         offsets = jnp.asarray(self.offsets)
         return offsets[client + 1] - offsets[client]
 
@@ -82,6 +85,7 @@ class Examples:
         return jnp.take(self.x, rows, 0, mode="clip"), jnp.take(self.y, rows, 0, mode="clip")
 
     def prepare(self, x: Array) -> Array:
+        """Rows of `x` as the model takes them."""
         return x if self.scaling is None else self.scaling(x)
 
     def _for_device(self) -> "Examples":
@@ -119,10 +123,12 @@ class FederatedData:
 
     @property
     def clients(self) -> int:
+        """How many there are."""
         return len(self.names)
 
     @property
     def classes(self) -> int:
+        """How many there are; zero in regression."""
         return len(self.labels)
 
     def __repr__(self) -> str:

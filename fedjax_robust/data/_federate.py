@@ -49,10 +49,6 @@ def federate(
     [−1, 1] after a shift. Anything else is standardised on the training rows. In a table with
     named columns, words become one-hot features and gaps are filled and marked.
 
-    >>> table = {"age": [61, 45, None, 70] * 5, "sex": ["f", "m"] * 10, "ill": [1, 0, 0, 1] * 5}
-    >>> federate(table, label="ill", clients=2)
-    FederatedData(table of shape (4,), 2 classes, 2 clients, 14 training and 6 test)
-
     Args:
         x: The inputs, one for each row: an array, or a data frame or a mapping of columns. Or a
             mapping of such frames, by client or by split. Or a `Dataset`. A test split is dealt
@@ -79,6 +75,11 @@ def federate(
             client keep `test_share`. This is FedDRM's official recipe.
         regression: `y` holds quantities, [rows] or [rows, k]. Partitions go by their deciles.
         seed: Fixes the partition and the split.
+
+    Examples:
+        >>> table = {"age": [61, 45, None, 70] * 5, "sex": ["f", "m"] * 10, "ill": [1, 0, 0, 1] * 5}
+        >>> federate(table, label="ill", clients=2)
+        FederatedData(table of shape (4,), 2 classes, 2 clients, 14 training and 6 test)
     """
     check_choice("shift", shift, SHIFTS)
     check_number("test_share", test_share, above=0, below=1)

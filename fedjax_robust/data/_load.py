@@ -29,8 +29,9 @@ def load(
 
     A folder written by `store` is opened as it is, and its examples stay on the disk.
 
-    >>> load("digits", clients=4, partition="dirichlet:0.3").clients
-    4
+    Examples:
+        >>> load("digits", clients=4, partition="dirichlet:0.3").clients
+        4
     """
     if not isinstance(source, str | os.PathLike):
         raise InputError(

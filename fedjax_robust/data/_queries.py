@@ -13,7 +13,7 @@ from fedjax_robust.data._table import Table
 def read_queries(
     path: str | os.PathLike[str], decimal: str | None = None
 ) -> np.ndarray | Table | list[Path]:
-    """Read queries in a form that an `Encoder`, and so a trained system, takes.
+    """Read queries in a form that a trained system takes.
 
     Args:
         path: An .npy file, an .npz file with the array `x`, a table, an image or a folder of

@@ -32,8 +32,9 @@ def synthetic(
         max_test: Keep only this many test examples, those of the first clients.
         seed: Fixes everything.
 
-    >>> synthetic(1000)
-    FederatedData(table of shape (16,), 10 classes, 1000 clients, 8000 training and 2000 test)
+    Examples:
+        >>> synthetic(1000)
+        FederatedData(table of shape (16,), 10 classes, 1000 clients, 8000 training and 2000 test)
     """
     for name, count in {"clients": clients, "features": features}.items():
         check_count(name, count)

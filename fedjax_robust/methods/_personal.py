@@ -36,7 +36,7 @@ def fedsim(**settings: Any) -> Method:
 
 
 def fedalt(**settings: Any) -> Method:
-    """Train the `personal` leaves, then the shared ones (Pillutla et al., 2022)."""
+    """Train the `personal` leaves, then the shared ones (Pillutla et al., 2022b)."""
     return Method(personal="head", phases=_ALTERNATING).with_settings(**settings)
 
 

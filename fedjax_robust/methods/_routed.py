@@ -8,7 +8,6 @@ from fedjax_robust._checks import check_count, check_number
 from fedjax_robust.methods._density_ratio import density_ratio
 from fedjax_robust.methods._method import Method
 
-_LABEL_WEIGHT = 0.8
 _SGD: dict[str, Any] = {
     "momentum": 0.9,
     "weight_decay": 5e-4,
@@ -18,7 +17,7 @@ _SGD: dict[str, Any] = {
 
 
 def feddrm(
-    label_weight: float = _LABEL_WEIGHT,
+    label_weight: float = 0.8,
     branch_width: int | None = None,
     router: str = "trained",
     **settings: Any,
@@ -49,11 +48,11 @@ def robust_feddrm(
     """FedDRM that withstands corrupted clients: RFA, the moment router and the audit.
 
     The label branch is personal too, so a client can make up for much of what an attack does to
-    the backbone. The arguments are those of `feddrm`, but there is no client
-    loss unless `label_weight` or the trained router asks for one.
+    the backbone. The arguments are those of `feddrm`, but there is no client loss unless
+    `label_weight` or the trained router asks for one.
     """
     if label_weight is None and router == "trained":
-        label_weight = _LABEL_WEIGHT
+        label_weight = 0.8  # as in feddrm
     return Method(
         learner=_learner(label_weight, branch_width, shared_head=True),
         router=router,

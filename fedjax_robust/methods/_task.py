@@ -36,6 +36,7 @@ class Task(NamedTuple):
 
     @classmethod
     def of(cls, data: FederatedData, loss: Score | None = None) -> "Task":
+        """The task that `train` gives a learner for these data."""
         task = cls(data.encoder.example, data.classes, np.asarray(data.train.sizes), loss=loss)
         if data.classes:
             return task
@@ -56,6 +57,7 @@ class Task(NamedTuple):
         return raw.reshape(-1, *np.shape(self.target_mean)) * self.target_scale + self.target_mean
 
     def losses(self, raw: Array, y: Array) -> Array:
+        """One for each example, from a model's outputs."""
         outputs = self.finish(raw)
         if self.loss is not None:
             return self.loss(outputs, y)

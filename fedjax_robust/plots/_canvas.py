@@ -45,6 +45,7 @@ class Plot:
 
     @property
     def figure(self) -> Figure:
+        """The matplotlib figure that holds the axes."""
         return self.axes[0].figure.figure
 
     def savefig(self, file: Any, **options: Any) -> None:

@@ -34,8 +34,9 @@ def empirical_likelihood(log_tilts: ArrayLike, sizes: ArrayLike) -> EmpiricalLik
         log_tilts: log t_l(x_j), of shape [examples, clients], for all training examples.
         sizes: n_l, how many of them each client holds.
 
-    >>> empirical_likelihood(np.zeros((4, 2)), [1, 3]).masses.round(6).tolist()
-    [0.25, 0.25, 0.25, 0.25]
+    Examples:
+        >>> empirical_likelihood(np.zeros((4, 2)), [1, 3]).masses.round(6).tolist()
+        [0.25, 0.25, 0.25, 0.25]
     """
     log_tilts, sizes = np.asarray(log_tilts, float), np.asarray(sizes, float)
     if log_tilts.shape != (sizes.sum(), sizes.size):

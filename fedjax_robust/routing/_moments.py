@@ -31,6 +31,7 @@ class MomentRouter(NamedTuple):
     usable: Any
 
     def whiten(self, features: Any) -> Array:
+        """Features in the coordinates of `means`."""
         return dot(features - self.centre[None], self.whitening)
 
     def log_tilts(self, features: Array) -> Array:
@@ -61,9 +62,10 @@ def moment_router(
         reporters: The clients that the covariances belong to; by default all, in order.
         ridge: Added to Σ's diagonal, as a share of its mean variance.
 
-    >>> router = moment_router([[0.0], [4.0]], [[[1.0]], [[1.0]]])
-    >>> router.log_tilts(jnp.array([[1.9], [2.1]])).argmax(1).tolist()
-    [0, 1]
+    Examples:
+        >>> router = moment_router([[0.0], [4.0]], [[[1.0]], [[1.0]]])
+        >>> router.log_tilts(jnp.array([[1.9], [2.1]])).argmax(1).tolist()
+        [0, 1]
     """
     check_number("ridge", ridge, above=0)
     means, covariances = np.asarray(means), np.asarray(covariances, float)

@@ -43,6 +43,7 @@ class Execution:
 
     @property
     def devices(self) -> int:
+        """How many the mesh has; one without a mesh."""
         return 1 if self.mesh is None else self.mesh.size
 
     def _map(self, function: Callable[[Tree], Tree], stacked: Tree) -> Tree:

@@ -37,17 +37,18 @@ class Simulation:
         cohort: How many clients train in a round; all by default.
         execution: How they are mapped onto the hardware.
 
-    >>> import optax
-    >>> import fedjax_robust as fr
-    >>> data = fr.data.load("digits").train
-    >>> def loss(w, batch):
-    ...     logits = batch.x.reshape(-1, 64) @ w
-    ...     return optax.softmax_cross_entropy_with_integer_labels(logits, batch.y)
-    >>> simulation = Simulation(Algorithm(lr=0.5, aggregator=fr.aggregators.rfa()), loss)
-    >>> state = simulation.init(jnp.zeros((64, 10)), data.clients, jax.random.key(0))
-    >>> state, info = jax.jit(simulation.run, static_argnames="rounds")(state, data, rounds=20)
-    >>> bool(info.loss[-1] < info.loss[0] / 2)
-    True
+    Examples:
+        >>> import optax
+        >>> import fedjax_robust as fr
+        >>> data = fr.data.load("digits").train
+        >>> def loss(w, batch):
+        ...     logits = batch.x.reshape(-1, 64) @ w
+        ...     return optax.softmax_cross_entropy_with_integer_labels(logits, batch.y)
+        >>> simulation = Simulation(Algorithm(lr=0.5, aggregator=fr.aggregators.rfa()), loss)
+        >>> state = simulation.init(jnp.zeros((64, 10)), data.clients, jax.random.key(0))
+        >>> state, info = jax.jit(simulation.run, static_argnames="rounds")(state, data, rounds=20)
+        >>> bool(info.loss[-1] < info.loss[0] / 2)
+        True
     """
 
     algorithm: Algorithm
