@@ -140,6 +140,7 @@ def test_a_mistake_gives_one_message_and_leaves_no_folder(flags, message, tmp_pa
         ("batch-size = 1\nbatch_size = 2", "set twice"),
         ('data = ""', "data is empty"),
         ("# nothing", "no settings"),
+        ("rounds\xa0= 3\n", r"in 'rounds\\xa0= 3'"),
         ("format-version = 99", "version 99"),
     ],
 )

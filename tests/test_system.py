@@ -65,6 +65,17 @@ def test_a_query_unlike_every_client_is_flagged(system):
     assert system.answer({"age": [-7, 0, 1e30], "dose": [0, 40, 0]}).unfamiliar.all()
 
 
+def test_noise_and_negatives_are_flagged_among_images(digits):
+    data = fr.data.federate(digits, partition="dirichlet:0.3")
+    system = fr.train(
+        fr.models.linear(10), data, fr.methods.fedavg(router="moments"), rounds=1
+    ).system
+    x = data.test.x
+    assert system.answer(x).unfamiliar.mean() < 0.02
+    for strange in (1 - x, np.random.default_rng(0).random(x.shape)):
+        assert system.answer(strange).unfamiliar.mean() > 0.98
+
+
 def test_a_client_joins_and_another_leaves_without_changing_the_rest(system, data, tmp_path):
     (x, y), (x_new, y_new) = patients("west"), patients("west", seed=5)
     system.join("west", x, y, steps=1000).leave("south").save(tmp_path)

@@ -1,6 +1,7 @@
 """A run's config: from flags and a TOML file, and back to a file. Imports nothing heavy."""
 
 import contextlib
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -83,10 +84,14 @@ def without_swept_corruption(settings: Config, over: Config) -> Config:
 
 
 def read_toml(file: Path) -> Config:
+    text = read_text(file)
     try:
-        table = tomllib.loads(read_text(file))
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{file} is not valid TOML: {error}.") from None
+        # The line is quoted, since its fault may be a character that no editor shows.
+        at, lines = re.search(r"at line (\d+)", str(error)), text.split("\n")
+        line = f", in {lines[int(at[1]) - 1]!r:.80}" if at else ""
+        raise InputError(f"{file} is not valid TOML: {error}{line}.") from None
     try:
         return _anchored(_from_table(table), file.parent)
     except InputError as error:
