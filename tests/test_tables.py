@@ -2,6 +2,7 @@ import hashlib
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -255,3 +256,12 @@ def test_a_hospital_with_the_wrong_checksum_is_not_kept(server, cache, monkeypat
     with pytest.raises(ValueError, match=r"cleveland.*wrong checksum"):
         fr.data.read("heart-disease")
     assert not list(cache.rglob("*.data"))
+
+
+def test_a_tensor_in_each_cell_is_its_number():
+    """As Hugging Face gives a column after `with_format`."""
+    plain = {"dose": [0.5 * row for row in range(20)], "ill": [0, 1] * 10}
+    boxed = {name: list(jnp.array(values)) for name, values in plain.items()}
+    ours, theirs = (fr.data.federate(table, label="ill", clients=2) for table in (plain, boxed))
+    assert theirs.labels.tolist() == [0, 1]
+    np.testing.assert_array_equal(theirs.train.x, ours.train.x)

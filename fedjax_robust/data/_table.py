@@ -172,6 +172,8 @@ def columns_of(frame: Any) -> list[tuple[Any, Any]] | None:
     """The columns of a mapping, of records, or of a pandas, Polars or Arrow table; else None."""
     if isinstance(frame, Table):
         return list(frame.columns.items())
+    if hasattr(type(frame), "collect"):
+        raise InputError("This data frame is lazy. Give the result of its collect() instead.")
     if isinstance(frame, Mapping) or hasattr(frame, "iloc"):
         return list(frame.items()) if getattr(frame, "ndim", 2) == 2 else None
     if isinstance(frame, list) and frame and all(map(is_record, frame)):
@@ -214,6 +216,8 @@ def _cells(values: Any, what: str) -> np.ndarray:
         if values.ndim == 1 and values.dtype.kind in "biuf":
             return values
     values = list(values)
+    if any(hasattr(kind, "__dlpack__") for kind in set(map(type, values))):  # a tensor in each cell
+        values = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in values]
     kinds = set(map(type, values))
     if kinds in ({bool}, {int}) and (whole := np.array(values)).dtype != object:
         return whole
