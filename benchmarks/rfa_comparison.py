@@ -96,5 +96,6 @@ def draw(tasks, by_seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--text", default="shakespeare", help="a play, or a text data set's name")
-    compare({"Fashion-MNIST": IMAGES, "Shakespeare": parser.parse_args().text})
+    parser.add_argument("--text", help="adds a task: a play, or a text data set's name")
+    text = parser.parse_args().text
+    compare({"Fashion-MNIST": IMAGES} | ({"Shakespeare": text} if text else {}))

@@ -34,7 +34,7 @@ CASES = {  # clients, cohort, rounds in a block
     "cnn": (8, 8, 1),
 }
 HEADER = """\
-| Model | Clients, cohort | Side | Round | Our speed-up | First block | Peak memory | Accuracy |
+| Model | Clients, cohort | Side | Round | Over ours | First block | Peak memory | Accuracy |
 |---|---|---|---|---|---|---|---|"""
 
 

@@ -21,6 +21,8 @@ from fedjax_robust._median import geometric_median
 
 __all__ = ["compute_geometric_median"]
 
+_CONVERGED, _EXHAUSTED = "function value converged within tolerance", "maximum iterations reached"
+
 
 def compute_geometric_median(
     points: Any,
@@ -98,9 +100,7 @@ def _solve(
     return SimpleNamespace(
         median=median if is_nested else median[0],
         new_weights=new_weights,
-        termination="function value converged within tolerance"
-        if out.converged
-        else "maximum iterations reached",
+        termination=_CONVERGED if out.converged else _EXHAUSTED,
         logs=np.asarray(out.history)[: int(out.steps) + 1].tolist(),
     )
 
@@ -145,15 +145,14 @@ def _to_torch(median: list[np.ndarray], pull_back: Any, *inputs: Any) -> list[An
     """Tensors like the inputs, whose backward pass is the median's true derivative."""
     torch = sys.modules["torch"]
 
+    def tensor(value: np.ndarray, model: Any) -> Any:
+        if not _is_tensor(model):
+            return None
+        dtype = model.dtype if model.is_floating_point() else None
+        return torch.from_numpy(value).to(model.device, dtype)
+
     def like(values: list[np.ndarray]) -> tuple[Any, ...]:
-        return tuple(
-            torch.from_numpy(value).to(
-                model.device, model.dtype if model.is_floating_point() else None
-            )
-            if _is_tensor(model)
-            else None
-            for value, model in zip(values, inputs, strict=False)
-        )
+        return tuple(map(tensor, values, inputs))
 
     class Median(torch.autograd.Function):  # type: ignore[name-defined]
         @staticmethod

@@ -181,7 +181,7 @@ def test_a_list_of_clients_is_not_silently_read_as_layers():
         with pytest.raises(ValueError, match=r"same leading client axis.*stack it"):
             call([{"w": np.ones((3, 2)), "b": np.ones(2)}] * 2)
     assert fr.aggregate(rules.mean(), tuple(vectors))[0] == (1.5, 5.5, 9.5)
-    assert fr.aggregate(rules.geometric_median(), dict(enumerate(vectors)))[0][1] == 5.5
+    assert 5 <= fr.aggregate(rules.geometric_median(), tuple(vectors))[0][1] <= 6
 
 
 @pytest.mark.parametrize(

@@ -196,9 +196,8 @@ class _SecureSums:
     def median_distance(self) -> Array:
         dtype = self.weights.dtype
         bins, votes = bin_of(self.lengths.in_units()), jnp.round(FULL_SCALE * self.sound_weights)
-        ballots = (bins[:, None] == jnp.arange(bin_count(dtype))[None]) * votes.astype(jnp.uint32)[
-            :, None
-        ]
+        is_own_bin = bins[:, None] == jnp.arange(bin_count(dtype))[None]
+        ballots = is_own_bin * votes.astype(jnp.uint32)[:, None]
         return histogram_median(self._total(_HISTOGRAM, lambda i: ballots[i]).astype(dtype))
 
     def average(self, radius: Array | float | None = None) -> Average:
@@ -216,19 +215,17 @@ class _SecureSums:
         norms = pulls.times(distances)
 
         digits = [number.digits() for number in (weights, pulls, norms)]
-        small = jnp.hstack(
-            [*digits, jnp.stack([~lengths.finite, self.clipped], 1).astype(jnp.uint32)]
-        )
+        flags = jnp.stack([~lengths.finite, self.clipped], 1).astype(jnp.uint32)
+        small = jnp.hstack([*digits, flags])
         totals = self._total(_SCALARS, lambda client: small[client])
         weight, pull, limit = (Wide.from_digits(part, dtype) for part in totals[:-2].reshape(3, -1))
 
         strengths = FULL_SCALE * norms.over(limit).value
         total = self._total(_VECTOR, functools.partial(self._vector_words, strengths))
         ok = self.channel.ok & (pull.fraction > 0)
+        value = self._decoded(signed(total, dtype) / FULL_SCALE, limit.over(pull))
         return Average(
-            value=trees.zero_unless(
-                ok, self._decoded(signed(total, dtype) / FULL_SCALE, limit.over(pull))
-            ),
+            value=trees.zero_unless(ok, value),
             mass=pull.over(weight).value,
             shares=jnp.where(self.channel.answered & ok, pulls.over(pull).value, 0),
             excluded=totals[-2].astype(int),
@@ -267,8 +264,7 @@ class _SecureSums:
         """Everyone exchanges keys and shares; those who stay send their words and reveal shares."""
         clients, holders = self.channel.masks.seeds.shape
         stayed, pair = self.channel.answered.sum(dtype=float), 2 * _KEY_BYTES
-        up = float(clients * pair * holders) + stayed * float(
-            4 * self.words_sent + _KEY_BYTES * holders
-        )
+        answer = 4 * self.words_sent + _KEY_BYTES * holders
+        up = float(clients * pair * holders) + stayed * float(answer)
         down = clients * (2 * pair * (holders - 1) + trees.nbytes(self.centre))
         return Traffic.of_call(up, float(down))
