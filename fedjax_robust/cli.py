@@ -13,10 +13,12 @@ import fedjax_robust
 from fedjax_robust._checks import InputError, check_choice
 from fedjax_robust._config.folder import CONFIG, check_free
 from fedjax_robust._config.settings import SETTINGS, is_own_code
-from fedjax_robust._config.values import SWEEP, make_config, parse_sweep, resumed_config
+from fedjax_robust._config.values import LISTS, SWEEP, make_config, parse_sweep, resumed_config
 from fedjax_robust._specs import BENCH_DTYPES, BENCH_RULES, ROUTING_RULES, parse_rule
 
 _PATH = click.Path(path_type=Path)
+# Names with commas. A second use of the flag adds to the first.
+_NAMES: dict[str, Any] = {"multiple": True, "callback": lambda _, __, texts: _joined(texts)}
 
 
 class _Commands(click.Group):
@@ -50,6 +52,10 @@ def _next_free(name: str) -> Path:
     return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
+def _joined(texts: tuple[str, ...]) -> str | None:
+    return ",".join(texts) if texts else None
+
+
 def _whole_numbers(_: click.Context, option: click.Parameter, text: str) -> list[int]:
     try:
         numbers = [float(item) for item in text.split(",")]
@@ -67,7 +73,8 @@ def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
             notes.append(f" [default: {setting.default}]")
         flag = f"--{setting.key}" + (f"/--no-{setting.key}" if setting.type is bool else "")
         text = " ".join([setting.help, *notes])
-        command = click.option(flag, type=setting.type, default=None, help=text)(command)
+        kind = _NAMES if setting.name in LISTS else {"type": setting.type, "default": None}
+        command = click.option(flag, help=text, **kind)(command)
     return command
 
 
@@ -161,7 +168,8 @@ def sweep(config_file: Path | None, out: Path, over: list[str], **flags: Any) ->
 @click.option(
     "--unfamiliar", is_flag=True, help="Add a column that flags queries unlike any client."
 )
-@click.option("--keep", help="Columns to copy, with commas, such as an id; or 'file' for images.")
+@click.option("--keep", help="Columns to copy, such as an id; or 'file' for images.", **_NAMES)
+@click.option("--client", help="Ask this client's model, instead of routing or voting.")
 @click.option("--model", help="FILE.py:NAME, if the run had a model of your own.")
 @click.option("--method", help="FILE.py:NAME, if its method had a learner of your own.")
 def route(folder: Path, queries: Path, **options: Any) -> None:

@@ -104,3 +104,46 @@ def test_a_chain_resists_an_optimal_attack_in_training(digits):
         fr.models.linear(10), data, method, rounds=20, attack=attack, corrupt_clients=3
     )
     assert result.metrics.accuracy > 0.85
+
+
+@pytest.mark.parametrize("wrap", [lambda attack: attack, attacks.combine])
+def test_an_attack_of_ones_own_never_reaches_an_honest_client(wrap):
+    everyone = attacks.Attack(apply=lambda updates, state, _: (-updates, state))
+    one = attacks.from_function(lambda x, _, last: (last + 7, x[0]), init=lambda x: 0 * x)
+    for attack, sent in ((everyone, -3), (one, 7)):
+        assert attacks.forge(wrap(attack), [1.0, 2, 3], [False, False, True])[0].tolist() == [
+            1,
+            2,
+            sent,
+        ]
+
+
+def test_an_attack_without_corrupted_clients_changes_no_training_and_carries_its_state():
+    def loss(w, batch):
+        return (batch.x @ w - 1) ** 2
+
+    data, counting = (
+        fr.data.synthetic(4).train,
+        attacks.Attack(lambda _: 0, lambda x, n, _: (-x, n + 1)),
+    )
+    ends = []
+    for attack in (attacks.Attack(), counting):
+        simulation = fr.simulation.Simulation(fr.simulation.Algorithm(), loss, attack)
+        state = simulation.init(np.zeros(16, "f4"), 4, jax.random.key(0))
+        ends.append(simulation.run(state, data, rounds=3)[0])
+    np.testing.assert_allclose(ends[1].shared.params, ends[0].shared.params, rtol=1e-6)
+    assert ends[1].attack == 3
+
+
+@pytest.mark.parametrize(
+    ("attack", "message"),
+    [
+        (lambda updates, _: updates, "from_function"),
+        (attacks.Attack(apply=lambda x, *_: x), r"\(forged, state\)"),
+        (attacks.from_function(lambda x, _: x[:2]), "one update, or one for each"),
+        (attacks.from_function(lambda x, _: {"w": x}), "one update, or one for each"),
+    ],
+)
+def test_a_mistake_in_an_attack_is_explained(attack, message):
+    with pytest.raises(fr.InputError, match=message):
+        attacks.forge(attack, np.ones((3, 4)), [False, False, True])

@@ -163,3 +163,11 @@ def test_help_and_typos_are_answered_without_importing_jax(flags, tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"jax", "numpy", "matplotlib"}
+
+
+def test_a_repeated_flag_adds_names_and_the_columns_in_use_are_shown(tmp_path):
+    lines = (f"{n},{n % 7},{n % 5},{'fm'[n % 2]},{n % 3}" for n in range(60))
+    (tmp_path / "t.csv").write_text("\n".join(["a,b,c,sex,y", *lines]))
+    flags = ["--label", "y", "--ignore", "a", "--ignore", "b", "--rounds", "1"]
+    done = cli("run", "--data", tmp_path / "t.csv", "--out", tmp_path / "run", *flags)
+    assert "It learns from 2 columns: c, sex (2 values)." in done.stdout

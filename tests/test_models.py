@@ -10,6 +10,8 @@ from PIL import Image
 
 import fedjax_robust as fr
 from conftest import cli, summary
+from fedjax_robust._experiments import catalogue
+from fedjax_robust._training.setup import Setup
 from fedjax_robust.models._vision import GroupNorm, _max_pool
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -175,3 +177,42 @@ def test_a_users_file_brings_a_model_a_rule_an_attack_and_a_method(tmp_path, mon
     assert "give it again" in cli("route", "run", "queries.npy").output
     answers = cli("route", "run", "queries.npy", "--model", "own.py:net").stdout.splitlines()
     assert [line.split(",")[1] for line in answers] == ["label", "True", "False"]
+    asked = cli("route", "run", "queries.npy", "--model", "own.py:net", "--client", 3).stdout
+    assert asked.splitlines()[1].startswith("3,True")
+
+
+def test_a_users_file_may_hold_makers_and_its_mistakes_are_explained(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("m.py").write_text("from fedjax_robust.aggregators import rfa\ndef net(rngs): rngs.params")
+    assert catalogue.rule("m.py:rfa") is fr.aggregators.rfa()
+    assert "cannot be made from" in cli("run", "--model", "m.py:net", "--out", "x").stderr
+    assert "stands alone" in cli("run", "--attack", "count+m.py:net", "--out", "x").stderr
+
+
+class Normed(nn.Module):
+    outputs: int = 2
+
+    @nn.compact
+    def __call__(self, x, use_running_average):
+        x = nn.BatchNorm(use_running_average, momentum=0.5)(3 * x)
+        return nn.Dense(self.outputs, name="head")(x)
+
+
+def test_a_trained_linen_model_can_be_taken_out_and_applied():
+    data = fr.data.federate(X, X[:, 0] > 0, np.resize(["a", "b"], len(X)))
+    result = fr.train(Normed(), data, fr.methods.fedper(), rounds=2, eval_every=2)
+    trained = result.system.variables("b").for_linen()
+    assert (trained["batch_stats"]["BatchNorm_0"]["var"] > 4).all()
+    logits = Normed().apply(trained, data.encoder(X), use_running_average=True)
+    np.testing.assert_allclose(nn.softmax(logits), result.system.probabilities(X, "b"), atol=1e-5)
+    for mistake in (result.system.variables, lambda: result.state.variables(2)):
+        with pytest.raises(fr.InputError, match="client"):
+            mistake()
+
+
+def test_a_backbone_without_a_head_and_batchnorm_under_a_router_bring_warnings():
+    data = fr.data.federate(X, X[:, 0] > 0)
+    with pytest.warns(UserWarning, match="only the first 2 are used"):
+        Setup(Normed(5), data, fr.methods.additive()).check()
+    with pytest.warns(UserWarning, match="use GroupNorm or LayerNorm"):
+        Setup(Normed(5), data, fr.methods.feddrm()).check()

@@ -128,6 +128,7 @@ def test_results_are_pooled_only_under_one_label(trained):
     assert legend(plots.traffic([result, result])) == ["run (1)", "run (2)"]
     assert legend(plots.traffic([result, other])) == ["lr=0.05", "lr=0.5"]
     assert legend(plots.traffic({"a": [result, result], "b": other})) == ["a (2 seeds)", "b"]
+    assert legend(plots.traffic({"a": {"b": result, "c": other}})) == ["a, b", "a, c"]
     attacked = dataclasses.replace(result, _settings=result._settings | {"attack": "quiet"})
     assert legend(plots.traffic({"a": [result, attacked]})) == ["a, attack=none", "a, attack=quiet"]
 

@@ -124,9 +124,8 @@ def test_bucketing_averages_random_groups_of_the_clients_present():
         lambda _: (), lambda xs, state, context: (xs, state, rules.Info(context.weights, 0, True))
     )
     rule, weights = rules.chain(rules.bucketing(3), seen), np.r_[0, np.ones(7)]
-    first, second = (
-        np.asarray(fr.aggregate(rule, np.eye(8), weights, jax.random.key(k))[0]) for k in (0, 1)
-    )
+    contexts = (rules.Context(weights, jax.random.key(k)) for k in (0, 1))
+    first, second = (np.asarray(jax.jit(rule.apply)(jnp.eye(8), (), c)[0]) for c in contexts)
     np.testing.assert_array_equal((first > 0).sum(1), [3, 3, 1])
     np.testing.assert_array_equal((first > 0).sum(0), weights)
     np.testing.assert_allclose(first.sum(1), 1, rtol=1e-6)
@@ -159,6 +158,18 @@ def test_a_rule_of_ones_own_is_shielded_from_broken_updates():
     assert (update[0], info.excluded) == (pytest.approx(2), 1)
     with pytest.raises(ValueError, match="must return one update"):
         fr.aggregate(rules.from_function(lambda x, _: x), np.ones((3, 2)))
+
+
+def test_a_rule_of_ones_own_keeps_its_state_unless_its_result_is_broken():
+    def total(x, weights, so_far):
+        return (so_far + weights @ x + x.max(0) / x.sum(0),) * 2
+
+    rule, x = rules.from_function(total, jnp.ones_like), jnp.array([[1.0], [3], [99]])
+    context = rules.Context(jnp.array([1.0, 3, 0]), None)
+    update, state, info = rule.apply(x, rule.init(x[0]), context)
+    assert (update[0], state[0], info.ok) == (4.25, 4.25, True)
+    update, state, info = rule.apply(0 * x, state, context)
+    assert (update[0], state[0], info.ok) == (0, 4.25, False)
 
 
 def test_equal_settings_give_the_same_rule_so_nothing_recompiles():
@@ -201,6 +212,8 @@ def test_a_list_of_clients_is_not_silently_read_as_layers():
         (lambda: rules.mda(10), "limit is 200,000"),
         (lambda: rules.smea(10), "limit is 200,000"),
         (lambda: rules.nnm(1), "must be a rule"),
+        (lambda: rules.Aggregator(len, lambda x, n, _: (x[0], n)), "state, fr.aggregators.Info"),
+        (lambda: rules.from_function(lambda x, *_: x[0], len), r"\(update, state\)"),
         (lambda: rules.chain(rules.median(), rules.mean()), "no stage"),
     ],
 )

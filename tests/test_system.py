@@ -106,6 +106,11 @@ def test_the_others_catch_a_hijacker_that_joins(data):
     audited = joined.audit(data)
     assert ("south", "rogue") in set(audited.disputes) - set(joined.disputes)
     assert np.mean(joined.predict(x) == y) < 0.7 < 0.9 < np.mean(audited.predict(x) == y)
+    rows = pandas.DataFrame(x | {"state": y, "site": "south"})
+    for again in (joined.audit(rows, "state", "site"), joined.audit(x, y, "south")):
+        assert set(again.disputes) == {*joined.disputes, ("south", "rogue")}
+    with pytest.raises(fr.InputError, match="their y and their client"):
+        joined.audit(rows)
     assert all("rogue" not in pair for pair in audited.leave("rogue").disputes)
 
 
@@ -143,6 +148,9 @@ def test_a_row_of_a_frame_is_one_query_and_an_answer_is_a_table(system):
     assert list(answer.to_frame()) == list(answer._fields)
     assert f"<td>=east</td><td>{answer.label[1]}</td>" in answer._repr_html_()
     assert system.route(frame.iloc[1]).tolist() == ["=east"]
+    asked = system.answer(frame, client="south")
+    assert asked.client.tolist() == ["south"] * 2
+    np.testing.assert_allclose(asked.confidence, system.probabilities(frame, "south").max(1))
 
 
 def test_real_hospitals_are_trained_on_and_routed_to_from_the_command_line(hospitals, tmp_path):

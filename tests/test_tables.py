@@ -265,3 +265,21 @@ def test_a_tensor_in_each_cell_is_its_number():
     ours, theirs = (fr.data.federate(table, label="ill", clients=2) for table in (plain, boxed))
     assert theirs.labels.tolist() == [0, 1]
     np.testing.assert_array_equal(theirs.train.x, ours.train.x)
+
+
+@pytest.mark.parametrize(
+    "form", [None, "%Y-%m-%d %H:%M", "%d.%m.%y", "%m/%d/%Y", "%d %b %Y", "%B %d, %Y"]
+)
+def test_dates_are_left_out_even_if_they_repeat(form):
+    days = pd.Series(pd.date_range("2024-01-01", periods=5).repeat(8))
+    table = {"seen": days if form is None else days.dt.strftime(form), "y": [0, 1] * 20}
+    table |= {"age": ["10-19", "20-29"] * 20, "stage": ["1.2", "2b"] * 20}
+    with pytest.warns(UserWarning, match="'seen' holds dates"):
+        assert fr.data.federate(table, "y").train.x.shape[1] == 4
+    assert fr.data.federate(table, "y", clients=1, categories=["seen"]).train.x.shape[1] == 9
+
+
+def test_a_crowd_of_categories_brings_a_warning():
+    table = {"note": [f"n{row % 60}" for row in range(600)], "y": [0, 1] * 300}
+    with pytest.warns(UserWarning, match="'note' becomes 60 features"):
+        fr.data.federate(table, "y")

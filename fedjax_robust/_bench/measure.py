@@ -39,7 +39,8 @@ def bench(
     """Time rules on the default device, on inputs whose last quarter are outliers.
 
     Args:
-        rules: Your own, or names as on the command line, where f is a quarter of the clients.
+        rules: Rules, functions as for `aggregators.from_function`, or names as on the command
+            line, where f is a quarter of the clients.
         clients: The numbers of clients.
         sizes: The numbers of coordinates.
         dtypes: Of "float32", "float64", "bfloat16" and "float16".
@@ -52,7 +53,10 @@ def bench(
         warm-up, `reads` is the time over that of one read of the input, and `peak_bytes` is what
         XLA allocates beyond the input. A rule that refuses a shape gives `skipped` instead.
     """
-    named = rules if isinstance(rules, Mapping) else {str(rule): rule for rule in rules}
+    if isinstance(rules, Mapping):
+        named = {name: _as_rule(rule) for name, rule in rules.items()}
+    else:
+        named = {str(rule): rule for rule in map(_as_rule, rules)}
     for dtype in dtypes:
         check_choice("dtype", dtype, BENCH_DTYPES)
     for number in (*clients, *sizes):
@@ -71,6 +75,10 @@ def bench(
                 if callback is not None:
                     callback(row)
     return rows
+
+
+def _as_rule(rule: Any) -> str | Aggregator:
+    return aggregators.from_function(rule) if callable(rule) else rule
 
 
 def _rows(rules: Mapping[str, Any], x: np.ndarray, dtype: str, with_peers: bool) -> Iterator[Row]:

@@ -21,12 +21,12 @@ from fedjax_robust._specs import DATA_NAMES
 
 FORMAT_VERSION = 1
 FILLED_IN = "filled-in"  # the key that lists the settings for which a run took defaults
+LISTS = ("ignore", "categories", "personal")  # the settings that hold names with commas
 SWEEP = "sweep"  # the table that lists the values of the settings that vary
 
 _BY_KEY = {setting.key: setting for setting in SETTINGS}
 _CORRUPTION = {"corrupt", "corrupt_clients"}
 _ALTERNATIVES = [_CORRUPTION, {"local_steps", "local_epochs"}]
-_LISTS = ("ignore", "categories", "personal")
 _FREE_ON_RESUMING = {"rounds", "eval_every", *(setting.name for setting in HARDWARE_SETTINGS)}
 
 Config = dict[str, Any]
@@ -58,7 +58,7 @@ def resumed_config(flags: Config, file: Path | None, saved_file: Path) -> Config
 def given(config: Config, settings: Sequence[Setting]) -> Config:
     """The settings that have a value, with a list where the text is one."""
     values = {each.name: config[each.name] for each in settings if config[each.name] is not None}
-    return {name: as_list(value) if name in _LISTS else value for name, value in values.items()}
+    return {name: as_list(value) if name in LISTS else value for name, value in values.items()}
 
 
 def as_list(text: str) -> list[str]:
@@ -73,7 +73,10 @@ def parse_sweep(texts: Sequence[str]) -> Config:
         try:
             table[key.strip()] = tomllib.loads(f"values = [{values}]")["values"]
         except tomllib.TOMLDecodeError:
-            raise InputError(f"Write --over like lr=0.1,0.3; got {text!r}.") from None
+            raise InputError(
+                f"Write --over like lr=0.1,0.3; got {text!r}. Only numbers can vary: to compare "
+                "methods or rules, make a sweep for each, and report on them together."
+            ) from None
     return _from_sweep_table(table)
 
 
@@ -169,7 +172,7 @@ def _from_table(table: dict[str, Any]) -> Config:
             check_choice("key", key, _BY_KEY)
             if (name := _BY_KEY[key].name) in config:
                 raise InputError(f"{key} is set twice.")
-            if name in _LISTS and isinstance(value, list):
+            if name in LISTS and isinstance(value, list):
                 value = ",".join(map(str, value))
             config[name] = str(value) if name == "devices" else value
             _BY_KEY[key].check(config[name])

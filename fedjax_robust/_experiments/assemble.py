@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fedjax_robust import attacks, data, methods, models
+from fedjax_robust import attacks, data, methods
 from fedjax_robust._checks import InputError
 from fedjax_robust._config import settings
 from fedjax_robust._config.settings import is_own_code
@@ -36,7 +36,7 @@ class Assembly:
             config["aggregator"] = as_text(with_f(parse_rule(config["aggregator"]), f, cohort))
         self._config = config
         self.options = {"attack": attack, **given(config, settings.RUN_SETTINGS)}
-        self.model = _model(config, methods.Task.of(self.data).outputs)
+        self.model = catalogue.model(config["model"], lambda: self.data.outputs, config["width"])
         self.method = _method(config)
 
     @property
@@ -98,15 +98,6 @@ def _expected_attackers(config: Config, federated: data.FederatedData, cohort: i
     rate = attacks.choose_corrupted(sizes, share=share, count=count, seed=seed).mean()
     spread = math.sqrt(cohort * rate * (1 - rate) * (clients - cohort) / (clients - 1))
     return round(cohort * rate + 2 * spread)
-
-
-def _model(config: Config, outputs: int) -> Any:
-    build = catalogue.function(models, config["model"])
-    is_made = not catalogue.makes_model(build)
-    width = {} if config["width"] is None else {"width": config["width"]}
-    if width and (is_made or "width" not in inspect.signature(build).parameters):
-        raise InputError(f"width has no effect on {config['model']}.")
-    return build if is_made else build(outputs, **width)
 
 
 def _method(config: Config) -> Callable[..., methods.Method]:

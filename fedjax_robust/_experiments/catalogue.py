@@ -4,11 +4,12 @@ import functools
 import importlib.util
 import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedjax_robust import aggregators, attacks
+from fedjax_robust import aggregators, attacks, models
 from fedjax_robust._checks import InputError, suggestion
 from fedjax_robust._config.settings import is_own_code
 from fedjax_robust._specs import Parts, parse_attack, parse_rule
@@ -19,9 +20,19 @@ def function(module: ModuleType, name: str) -> Any:
     return _from_file(name) if is_own_code(name) else getattr(module, name.replace("-", "_"))
 
 
-def makes_model(found: Any) -> bool:
-    """Whether it is a function or a class that takes the number of outputs, and not yet a model."""
-    return inspect.isfunction(found) or inspect.isclass(found)
+def model(name: str, outputs: Callable[[], int], width: int | None = None) -> Any:
+    """A function or a class is called with the number of outputs; anything else is a model."""
+    found, sizes = function(models, name), {} if width is None else {"width": width}
+    is_maker = inspect.isfunction(found) or inspect.isclass(found)
+    if sizes and not (is_maker and "width" in inspect.signature(found).parameters):
+        raise InputError(f"width has no effect on {name}.")
+    try:
+        return found(outputs(), **sizes) if is_maker else found
+    except (TypeError, AttributeError) as error:
+        raise InputError(
+            f"{name} cannot be made from the number of outputs ({error}). Name a function of "
+            "that number, or a model that is already made."
+        ) from None
 
 
 def rule(spec: str) -> aggregators.Aggregator:
@@ -47,15 +58,25 @@ def _build(module: ModuleType, parts: Parts) -> list[Any]:
 
 
 def _own(spec: str, kind: type, from_function: Any) -> Any:
-    if not (isinstance(found := _from_file(spec), kind) or callable(found)):
-        raise InputError(f"{spec} must be an {kind.__name__} or a function; got {found!r}.")
-    return found if isinstance(found, kind) else from_function(found)
+    """It may be made already, a function that makes it, or a function of the updates."""
+    found = _from_file(spec)
+    if callable(found) and _needs_arguments(found):
+        return from_function(found)
+    if not isinstance(made := found() if callable(found) else found, kind):
+        raise InputError(f"{spec} must be an {kind.__name__} or a function; got {made!r}.")
+    return made
+
+
+def _needs_arguments(function: Any) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
 
 
 def _from_file(spec: str) -> Any:
     file, _, name = spec.rpartition(":")
     if not Path(file).is_file():
-        raise InputError(f"There is no Python file {file}.")
+        hint = " Your own part stands alone: join it to others, or give it settings, in its file."
+        raise InputError(f"There is no Python file {file}.{hint * bool({'+', ':'} & set(file))}")
     names = vars(_imported(Path(file).resolve()))
     if name not in names:
         public = [key for key in names if not key.startswith("_")]

@@ -5,7 +5,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from fedjax_robust import data, methods, models
+from fedjax_robust import data, methods
 from fedjax_robust._checks import InputError
 from fedjax_robust._config.values import as_list
 from fedjax_robust._experiments import catalogue
@@ -25,16 +25,15 @@ def route(
     decimal: str | None,
     top: int | None,
     keep: str | None,
+    client: str | None,
 ) -> int:
     """Write the answers as CSV, and return how many queries are unlike every client."""
-    own_model: Any = model and catalogue.function(models, model)
-    if catalogue.makes_model(own_model):
-        own_model = own_model(storage.outputs_in(folder))
+    own_model = model and catalogue.model(model, lambda: storage.encoder_in(folder).outputs)
     own_method: Any = method and catalogue.function(methods, method)
     system = System.load(folder, own_model, own_method() if callable(own_method) else own_method)
     asked = data.read_queries(queries, decimal)
     kept = _kept(asked, as_list(keep) if keep else [], queries)
-    answer = system.answer(asked, routing, top)
+    answer = system.answer(asked, client, routing, top)
     columns = answer._columns()
     columns["confidence"] = answer.confidence.astype(float).round(4)
     for flag in ("disputed", "unfamiliar"):

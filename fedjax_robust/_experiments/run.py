@@ -23,6 +23,8 @@ from fedjax_robust._training.progress import bar, with_progress
 from fedjax_robust._training.sweeps import Row, Sweep
 from fedjax_robust._writing import write_json, write_table
 
+_COLUMNS_SHOWN = 30
+
 
 def run(
     config: Config,
@@ -95,7 +97,17 @@ def _opening(training: Training, config: Config) -> str:
     is_dealt = lacks_clients and np.array_equal(data.names, range(data.clients))
     dealt = " made up by a partition, since no --client names a column" * is_dealt
     resumed = f", from round {start}" if start else ""
-    return f"Training {method} with {model} on {source}: {data.clients:,} clients{dealt}{resumed}."
+    opening = (
+        f"Training {method} with {model} on {source}: {data.clients:,} clients{dealt}{resumed}."
+    )
+    if not (columns := data.encoder.columns):
+        return opening
+    names = [
+        c.name if c.categories is None else f"{c.name} ({len(c.categories)} values)"
+        for c in columns
+    ]
+    listed = ", ".join(names[:_COLUMNS_SHOWN]) + ", ..." * (len(names) > _COLUMNS_SHOWN)
+    return f"{opening}\nIt learns from {counted(len(names), 'column')}: {listed}."
 
 
 def _check_same_rule(saved: Config, now: Config, out: Path) -> None:

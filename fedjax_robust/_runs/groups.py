@@ -1,7 +1,7 @@
 """Runs that differ only in the seed form a group, labelled by what sets it apart."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fedjax_robust._checks import InputError
@@ -40,7 +40,7 @@ def gather(runs: Runs) -> list[Group]:
     if isinstance(runs, list) and runs and all(isinstance(each, Group) for each in runs):
         return runs
     if isinstance(runs, Mapping):
-        groups = [g for label, each in runs.items() for g in _grouped(runs_in(each), str(label))]
+        groups = [g for label, each in _labelled(runs) for g in _grouped(runs_in(each), label)]
     else:
         groups = _grouped(runs_in(runs), None)
     if not groups:
@@ -52,6 +52,14 @@ def differing(groups: Sequence[Group]) -> list[str]:
     every = [group.settings for group in groups]
     names = dict.fromkeys([*_TELLING, *(name for settings in every for name in settings)])
     return [name for name in names if len({settings.get(name) for settings in every}) > 1]
+
+
+def _labelled(runs: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for label, each in runs.items():
+        if isinstance(each, Mapping):
+            yield from _labelled(each, f"{above}{label}, ")
+        else:
+            yield f"{above}{label}", each
 
 
 def _grouped(runs: list[Run], label: str | None) -> list[Group]:

@@ -14,7 +14,7 @@ class Answer(NamedTuple):
     """Each field has a row for each query.
 
     Attributes:
-        client: Where it was routed; None for a system without a router.
+        client: Where it was routed or sent; None if there is no router and no client was named.
         label: The prediction.
         confidence: Its probability; NaN in regression.
         disputed: A client that is also likely to own it accuses that one, and the shared head

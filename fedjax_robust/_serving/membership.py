@@ -56,10 +56,15 @@ def with_client(
     reaches = np.append(responder.radii, survey.reaches(sketch, sketches, sample)[number])
     radii = _append(responder.radii, survey.radii(reaches, counts)[number])
     joined = dataclasses.replace(responder, moments=moments, sketches=sketches, radii=radii)
-    if responder.audit is None:
-        return joined
-    audit = survey.audit(joined, sample).overridden(np.arange(number), responder.audit)
-    return dataclasses.replace(joined, audit=audit)
+    return joined if responder.audit is None else audited(joined, sample)
+
+
+def audited(responder: Responder, sample: Sample) -> Responder:
+    """The clients that have examples in the sample accuse anew."""
+    assert responder.audit is not None
+    silent = np.setdiff1d(np.arange(len(responder.counts)), sample.owners)
+    audit = survey.audit(responder, sample).overridden(silent, responder.audit)
+    return dataclasses.replace(responder, audit=audit)
 
 
 def without_client(responder: Responder, number: int) -> Responder:

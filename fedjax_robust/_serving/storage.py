@@ -1,7 +1,6 @@
 """A saved system: `system.json`, and `arrays.npz` with one array under each leaf's path."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -102,10 +101,8 @@ def load(
         return clients, encoder, responder, recipe
 
 
-def outputs_in(folder: Path) -> int:
-    """How many values the saved system's model gives for an example."""
-    _, encoder, _ = _description(folder)
-    return len(encoder.labels) or math.prod(encoder.target_shape)
+def encoder_in(folder: Path) -> Encoder:
+    return _description(folder)[1]
 
 
 def _description(folder: Path) -> tuple[Path, Encoder, dict[str, Any]]:

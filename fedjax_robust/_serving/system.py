@@ -10,14 +10,19 @@ from numpy.typing import ArrayLike
 from scipy.special import softmax
 
 from fedjax_robust._checks import InputError, suggestion
+from fedjax_robust._core import trees
 from fedjax_robust._serving import membership, storage, survey
 from fedjax_robust._serving.answer import Answer
 from fedjax_robust._serving.blocks import Inputs
 from fedjax_robust._serving.responder import Responder
 from fedjax_robust.data import Examples, FederatedData
 from fedjax_robust.data._encoder import Encoder
+from fedjax_robust.data._frames import named_columns
+from fedjax_robust.data._options import Options
 from fedjax_robust.methods import Method
+from fedjax_robust.models import Variables
 from fedjax_robust.routing import EmpiricalLikelihood, empirical_likelihood
+from fedjax_robust.simulation._leaves import join
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -84,21 +89,31 @@ class System:
             raise InputError("A regression has no class probabilities; use predict.")
         return softmax(self._outputs(self._inputs(x), client, routing, top), axis=1)
 
-    def answer(self, x: Any, routing: str | None = None, top: int | None = None) -> Answer:
-        """Route and predict, and say which answers deserve doubt."""
+    def answer(
+        self, x: Any, client: Any = None, routing: str | None = None, top: int | None = None
+    ) -> Answer:
+        """As `predict`, but also says where each query went, and which answers deserve doubt."""
         inputs, responder = self._inputs(x), self._responder
+        disputed, unfamiliar = np.zeros((2, len(inputs)), bool)
         if responder.routes:
+            unfamiliar = ~(responder.distances(inputs) <= 1)
+        if responder.routes and client is None:
             choice = responder.choose(inputs, self._or_own(routing), top)
             outputs, disputed = responder.routed(inputs, choice)
             client = self.clients[choice.clients[:, 0]]
-            doubts = disputed, ~(responder.distances(inputs) <= 1)
         else:
-            outputs, client = self._outputs(inputs, None, routing, top), None
-            doubts = np.zeros(len(inputs), bool), np.zeros(len(inputs), bool)
-        sure = (
-            softmax(outputs, axis=1).max(1) if responder.classes else np.full(len(inputs), np.nan)
-        )
-        return Answer(client, self._decided(outputs), sure, *doubts)
+            outputs = self._outputs(inputs, client, routing, top)
+            client = None if client is None else self.clients[self._numbers(client, len(inputs))]
+        sure = softmax(outputs, 1).max(1) if responder.classes else np.full(len(inputs), np.nan)
+        return Answer(client, self._decided(outputs), sure, disputed, unfamiliar)
+
+    def variables(self, client: Any = None) -> Variables:
+        """One client's trained model, for you to apply. Without personal leaves, give none."""
+        responder = self._responder
+        if client is None and responder.is_personal:
+            raise InputError("Each client has a model of its own here, so name one.")
+        (number,) = [0] if client is None else self._numbers(client, 1)
+        return join(responder.shared, trees.take(responder.personal, number))
 
     def log_tilts(self, x: Any) -> np.ndarray:
         """log t_l(x) for each query and client, up to a term common to all clients."""
@@ -117,14 +132,21 @@ class System:
         return empirical_likelihood(log_tilts, train.sizes)
 
     def join(
-        self, name: Any, x: Any, y: ArrayLike, steps: int = 200, seed: int = 0, **settings: Any
+        self,
+        name: Any,
+        x: Any,
+        y: ArrayLike | str,
+        steps: int = 200,
+        seed: int = 0,
+        **settings: Any,
     ) -> "System":
         """Add a client, without retraining the others.
 
         It trains its personal leaves on its examples for `steps`, with the method's SGD unless
         `settings` such as `lr` or `optimizer` say otherwise. A trained router cannot gain a row
         without the other clients' data, so the new system routes by moments. Call `audit` to let
-        the others check the newcomer.
+        the others check the newcomer. Under a method without personal leaves it just shares the
+        one model. `y` may name a column of `x`.
         """
         if str(name) in map(str, self.clients.tolist()):
             raise InputError(f"There is a client {name!r} already.")
@@ -144,21 +166,29 @@ class System:
             self, _responder=responder, clients=np.delete(self.clients, number)
         )
 
-    def audit(self, data: FederatedData) -> "System":
-        """Let the clients in `data` audit the heads again. The others' accusations stand."""
-        if (earlier := self._responder.audit) is None:
+    def audit(self, x: Any, y: Any = None, client: Any = None) -> "System":
+        """Let some clients audit the heads again. The others' accusations stand.
+
+        Give the `FederatedData` that it was trained on; or any rows, with the label and the client
+        of each, as values or as the names of columns.
+        """
+        if self._responder.audit is None:
             raise InputError("This system has no audit. Train with fr.methods.robust_feddrm().")
-        self._stored(data)
-        present = np.isin(data.names.astype(str), self.clients.astype(str))
-        numbers = np.full(data.clients, -1)
-        numbers[present] = self._numbers(data.names[present], present.sum())
-        sample = survey.Sample.of(data.train)
-        sample = sample._replace(owners=numbers[sample.owners]).only(present[sample.owners])
-        silent = np.setdiff1d(np.arange(len(self.clients)), numbers)
-        audit = survey.audit(self._responder, sample).overridden(silent, earlier)
-        return dataclasses.replace(
-            self, _responder=dataclasses.replace(self._responder, audit=audit)
-        )
+        if isinstance(x, FederatedData):
+            self._stored(x)
+            stayed = np.isin(x.names.astype(str), self.clients.astype(str))
+            numbers = np.full(x.clients, -1)
+            numbers[stayed] = self._numbers(x.names[stayed], stayed.sum())
+            sample = survey.Sample.of(x.train)
+            sample = sample._replace(owners=numbers[sample.owners]).only(stayed[sample.owners])
+        elif y is None or client is None:
+            raise InputError("Give the training data, or else rows with their y and their client.")
+        else:
+            is_column = isinstance(client, str) and client not in self.clients.astype(str)
+            client = named_columns(x, Options(client=client))[1] if is_column else client
+            rows = self._examples(x, y)
+            sample = survey.Sample(Inputs(rows.x), rows.y, self._numbers(client, len(rows.y)))
+        return dataclasses.replace(self, _responder=membership.audited(self._responder, sample))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the system to a new folder, as JSON and NumPy arrays."""
@@ -190,10 +220,15 @@ class System:
 
     def _stored(self, data: FederatedData) -> Inputs:
         if data.encoder.to_json() != self.encoder.to_json():
-            raise InputError("These data are not scaled or labelled as the system's own were.")
+            raise InputError(
+                "These data are not scaled or labelled as the system's own were. Give those that "
+                "it was trained on; `audit` also takes plain rows."
+            )
         return Inputs(data.train.x, data.train.prepare)
 
-    def _examples(self, x: Any, y: ArrayLike) -> Examples:
+    def _examples(self, x: Any, y: Any) -> Examples:
+        if isinstance(y, str):
+            y, _ = named_columns(x, Options(label=y, regression=not len(self.labels)))
         if not len(x := self.encoder(x)):
             raise InputError("A client needs at least one example.")
         return Examples(x, self.encoder.targets(y, len(x)), np.array([0, len(x)]))

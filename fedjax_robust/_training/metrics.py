@@ -61,6 +61,16 @@ class Metrics:
         """Likewise; None without a router."""
         return self.pooled.get("routing_accuracy")
 
+    @property
+    def mse(self) -> float | None:
+        """In regression, the mean squared error of each client's own model."""
+        return self.pooled.get("mse")
+
+    @property
+    def system_mse(self) -> float | None:
+        """And of the system."""
+        return self.pooled.get("system_mse")
+
     def as_row(self) -> dict[str, float | None]:
         """The single numbers, for a table or a tracker. One that is not finite is None."""
         row = {"round": self.round, "loss": self.loss} | dict.fromkeys(ACCURACIES) | self.pooled

@@ -38,7 +38,7 @@ class Result:
         method: As it was run.
         history: The metrics of each evaluation.
         rounds: What happened in each round, stacked.
-        state: After the last round. `state.variables(client).params` is one client's whole model.
+        state: The simulation's state after the last round.
         train_sizes: Each client's number of training examples.
         test_sizes: And of test examples.
         corrupted: A flag for each client.
@@ -104,7 +104,7 @@ class Result:
         return extra("pandas", "frames", "A data frame").DataFrame(tables.table(self, table))
 
     def fine_tune(
-        self, x: Any, y: ArrayLike, steps: int = 100, seed: int = 0, **settings: Any
+        self, x: Any, y: ArrayLike | str, steps: int = 100, seed: int = 0, **settings: Any
     ) -> System:
         """A system for just one client that arrives after training. See also `System.join`.
 
@@ -114,7 +114,7 @@ class Result:
 
         Args:
             x: The client's inputs, in the form of the training data.
-            y: Its labels.
+            y: Its labels, or the column of `x` that holds them.
             steps: How many steps to take, without a schedule.
             seed: Fixes the batches.
             **settings: Changes to the method's local training, such as `lr` or `optimizer`.

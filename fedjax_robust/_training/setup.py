@@ -20,7 +20,7 @@ from fedjax_robust.data import FederatedData
 from fedjax_robust.methods import Method, Task
 from fedjax_robust.methods._task import Score
 from fedjax_robust.simulation import Simulation, State
-from fedjax_robust.simulation._leaves import check_selector
+from fedjax_robust.simulation._leaves import check_selector, paths_of
 from fedjax_robust.simulation._sampling import key_for
 
 DEFAULT_CORRUPTION = 0.25
@@ -139,7 +139,15 @@ class Setup:
             )
         if router == "audited" and not self.data.classes:
             raise InputError(
-                "The audit counts wrong labels, so a regression needs router='moments'."
+                "The audit counts wrong labels, so it cannot serve a regression. Set router to "
+                "'moments', which a hijack can mislead."
+            )
+        buffers = paths_of(self.shapes.shared.buffers)
+        if any(path.endswith(("/mean", "/mean@batch_stats")) for path in buffers):
+            warnings.warn(
+                "BatchNorm trains on each client's own statistics, but a router needs one backbone "
+                "for all. Where clients differ, use GroupNorm or LayerNorm instead.",
+                stacklevel=5,
             )
         jax.eval_shape(part, self.shapes.shared, self.task.example)
         width = Kernels(learner, self.task).width(self.shapes.shared)

@@ -1,9 +1,10 @@
 """Rules that combine the clients' stacked updates into one, and stages to chain before them."""
 
-from fedjax_robust.aggregators._base import Aggregator, Context, Info, aggregate, from_function
+from fedjax_robust.aggregators._base import Aggregator, Context, Info, aggregate
 from fedjax_robust.aggregators._chain import chain
 from fedjax_robust.aggregators._converged import geometric_median
 from fedjax_robust.aggregators._coordinates import meamed, median, trimmed_mean
+from fedjax_robust.aggregators._own import from_function
 from fedjax_robust.aggregators._selection import bulyan, krum, monna, multi_krum
 from fedjax_robust.aggregators._spread import caf, mda, smea
 from fedjax_robust.aggregators._stages import (

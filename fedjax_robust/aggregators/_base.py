@@ -6,21 +6,25 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from fedjax_robust._checks import InputError
-from fedjax_robust._core import passes, trees
-from fedjax_robust._core.inputs import check_stacked, check_weights, normalise, usable_weights
+from fedjax_robust._core import trees
+from fedjax_robust._core.inputs import check_stacked, check_weights, usable_weights
 from fedjax_robust._core.trees import Matrices, Tree, Vectors
 from fedjax_robust._summation import PlainSum, Summation, Traffic
 
 
 class Context(NamedTuple):
-    """What a rule knows besides the updates. A client of weight zero is absent."""
+    """What a rule knows besides the updates.
+
+    Attributes:
+        weights: In any unit, so they need not sum to one. A client of weight zero is absent.
+        key: Fresh in each round.
+    """
 
     weights: Array
     key: Array
@@ -42,9 +46,6 @@ class Info(NamedTuple):
     ok: Array
     clipped: Array | int = 0
     traffic: Traffic | None = None
-
-    def _with_traffic(self, updates: Tree, weights: Array) -> "Info":
-        return self._replace(traffic=self.traffic or Traffic.of_upload(updates, weights))
 
 
 class Traits(NamedTuple):
@@ -78,6 +79,9 @@ class Traits(NamedTuple):
 class Aggregator:
     """A rule that combines stacked updates into one.
 
+    One that you make yourself gets the updates and the weights as they were sent, NaN included,
+    and must report on them. `from_function` does all that for you, also for a rule with state.
+
     Attributes:
         init: `init(update) -> state`, given one client's update for its shapes.
         apply: `apply(updates, state, context) -> (update, state, info)`.
@@ -106,8 +110,8 @@ class Aggregator:
     def _once(self) -> Callable[[Tree, ArrayLike, Array | None], tuple[Tree, Info]]:
         def once(updates: Tree, weights: Array, key: Array | None) -> tuple[Tree, Info]:
             context = Context(weights, jax.random.key(0) if key is None else key)
-            update, _, info = self.apply(updates, self.init(trees.take(updates, 0)), context)
-            return update, info._with_traffic(updates, weights)
+            update, _, info = applied(self, updates, self.init(trees.take(updates, 0)), context)
+            return update, info
 
         return jax.jit(once)
 
@@ -134,6 +138,31 @@ def aggregate(
     return rule._once(updates, check_weights(weights, updates), key)
 
 
+def applied(
+    rule: Aggregator, updates: Tree, state: Any, context: Context
+) -> tuple[Tree, Any, Info]:
+    """`rule.apply`, with what it returns checked and its traffic filled in."""
+    returned = rule.apply(updates, state, context)
+    if not (type(returned) is tuple and len(returned) == 3 and isinstance(returned[2], Info)):
+        raise InputError(
+            f"The rule {rule} must return (update, state, fr.aggregators.Info). "
+            "fr.aggregators.from_function(rule, init) makes the last for you."
+        )
+    update, state, info = returned
+    check_update(rule.name, update, updates)
+    traffic = info.traffic or Traffic.of_upload(updates, context.weights)
+    return update, state, info._replace(ok=jnp.asarray(info.ok), traffic=traffic)
+
+
+def check_update(rule: str, update: Tree, updates: Tree) -> None:
+    wanted = jax.tree.map(lambda leaf: leaf.shape[1:], updates)
+    if (found := jax.tree.map(jnp.shape, update)) != wanted:
+        raise InputError(
+            f"The rule {rule} must return one update, shaped like a client's: {wanted!s:.200}; "
+            f"got {found!s:.200}."
+        )
+
+
 def check_rule(name: str, rule: object) -> None:
     if not isinstance(rule, Aggregator):
         hint = " Call it, or wrap one of your own in fr.aggregators.from_function." * callable(rule)
@@ -143,35 +172,6 @@ def check_rule(name: str, rule: object) -> None:
 def check_summation(summation: object) -> None:
     if not callable(summation) or inspect.isfunction(summation):
         raise InputError(f"summation must be like fr.secure_sum(); got {summation!r}.")
-
-
-def from_function(rule: Callable[[Tree, Array], Tree]) -> Aggregator:
-    """A rule without state, from `rule(updates, weights) -> update`.
-
-    The weights sum to one. An update that is not finite arrives as zeros with a weight of zero, and
-    a result that is not finite is reported as not `ok`. The influence is unknown, and so NaN.
-
-    Examples:
-        >>> import fedjax_robust as fr
-        >>> least = from_function(lambda updates, _: jax.tree.map(lambda x: x.min(0), updates))
-        >>> fr.aggregate(least, [[1.0, 5.0], [2.0, 3.0]])[0].tolist()
-        [1.0, 3.0]
-    """
-
-    def apply(updates: Tree, state: Any, context: Context) -> tuple[Tree, Any, Info]:
-        finite = passes.finite_rows(trees.as_matrices(updates))
-        weights = normalise(jnp.where(finite, cleaned(context, updates).weights, 0))
-        update = rule(trees.zero_unless(finite, updates), weights)
-        try:
-            chex.assert_trees_all_equal_shapes(update, trees.take(updates, 0))
-        except AssertionError as error:
-            raise InputError(
-                f"A rule must return one update, shaped like a client's. {error}"
-            ) from None
-        info = Info(weights * jnp.nan, (~finite).sum(), weights.any() & trees.all_finite(update))
-        return as_update(trees.zero_unless(info.ok, trees.as_vectors(update)), updates), state, info
-
-    return Aggregator(lambda update: (), apply, getattr(rule, "__name__", "aggregator"))
 
 
 def check_clients(rule: str, f: int, clients: int, times: int = 2, plus: int = 1) -> None:

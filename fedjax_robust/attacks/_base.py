@@ -49,7 +49,8 @@ class Attack:
 
     Attributes:
         init: `init(update) -> state`, given one client's update for its shapes.
-        apply: `apply(updates, state, context) -> (updates, state)`.
+        apply: `apply(updates, state, context) -> (forged, state)`, with one update for all
+            corrupted clients, or one for each client of the cohort.
         poison: `poison(x, y, classes) -> (x, y)`, on a batch before it is scaled.
         claim: `claim(counts) -> counts`, the numbers of examples that the cohort reports.
         declare: `declare(claims, scene) -> claims`: the heads, moments and accusations that they
@@ -76,8 +77,10 @@ class Attack:
         return self.name
 
 
-def from_function(forger: Callable[[Tree, Context], Tree]) -> Attack:
-    """An attack without state. `forger(updates, context)` gives one update, or one a client.
+def from_function(forger: Callable[..., Any], init: Callable[[Tree], Any] | None = None) -> Attack:
+    """An attack from `forger(updates, context)`, which gives one update, or one for each client.
+
+    With `init(update) -> state`, it is `forger(updates, context, state) -> (forged, state)`.
 
     Examples:
         >>> import fedjax_robust as fr
@@ -85,9 +88,9 @@ def from_function(forger: Callable[[Tree, Context], Tree]) -> Attack:
     """
 
     def apply(updates: Tree, state: Any, context: Context) -> tuple[Tree, Any]:
-        return sent(forger(updates, context), updates, context.corrupted), state
+        return forger(updates, context, state) if init else (forger(updates, context), state)
 
-    return Attack(apply=apply, name=getattr(forger, "__name__", "attack"))
+    return Attack(init or Attack.init, apply, name=getattr(forger, "__name__", "attack"))
 
 
 def from_sums(plan: Callable[[Parts, Context], Forger]) -> Attack:
@@ -118,7 +121,7 @@ def combine(*attacks: Attack) -> Attack:
         for index, attack in enumerate(attacks):
             if attack.apply is not None:
                 own = context._replace(key=keys[index])
-                updates, states[index] = attack.apply(updates, states[index], own)
+                updates, states[index] = carried_out(attack, updates, states[index], own)
         return updates, tuple(states)
 
     def plan(updates: Parts, context: Context) -> Forger:
@@ -186,6 +189,7 @@ def forge(
         >>> forge(fr.attacks.sign_flip(), [1.0, 3.0, 2.5], [False, False, True])[0].tolist()
         [1.0, 3.0, -2.0]
     """
+    check_attack(attack)
     updates = check_stacked("updates", updates)
     weights, flags = jnp.asarray(check_weights(weights, updates)), jnp.asarray(corrupted)
     if flags.shape != weights.shape or flags.dtype != bool:
@@ -199,8 +203,28 @@ def forge(
 
         clients = jnp.arange(len(flags))
         context = Context(rule._traits.weigh(weights), flags, key, defence, clients, sizes)
-        updates, _ = attack.apply(updates, attack.init(trees.take(updates, 0)), context)
+        updates, _ = carried_out(attack, updates, attack.init(trees.take(updates, 0)), context)
     return updates, weights
+
+
+def check_attack(attack: object) -> None:
+    if not isinstance(attack, Attack):
+        hint = " Call it, or wrap one of your own in fr.attacks.from_function." * callable(attack)
+        raise InputError(f"attack must be like fr.attacks.omniscient(); got {attack!r}.{hint}")
+
+
+def carried_out(attack: Attack, updates: Tree, state: Any, context: Context) -> tuple[Tree, Any]:
+    """`attack.apply`, which cannot touch an honest client's update whatever it returns."""
+    assert attack.apply is not None
+    returned = attack.apply(updates, state, context)
+    if type(returned) is not tuple or len(returned) != 2:
+        raise InputError(f"The attack {attack} has state, so it must return (forged, state).")
+    try:
+        return sent(returned[0], updates, context.corrupted), returned[1]
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The attack {attack} must give one update, or one for each client. {error}"
+        ) from None
 
 
 def claimed(attack: Attack, counts: Any, corrupted: Array) -> Array:
@@ -209,8 +233,11 @@ def claimed(attack: Attack, counts: Any, corrupted: Array) -> Array:
 
 def sent(forged: Tree, updates: Tree, corrupted: Array) -> Tree:
     """The cohort's updates, with the forged ones in the corrupted clients' places."""
-    forged = jax.tree.map(lambda fake, real: jnp.asarray(fake, real.dtype), forged, updates)
-    return trees.select(corrupted, forged, updates)
+
+    def fitted(fake: Array, real: Array) -> Array:
+        return jnp.broadcast_to(jnp.asarray(fake, real.dtype), real.shape)
+
+    return trees.select(corrupted, jax.tree.map(fitted, forged, updates), updates)
 
 
 def choose_corrupted(

@@ -14,6 +14,12 @@ from fedjax_robust.data._table import Table
 MAX_CATEGORIES = 1000
 _FEW = 10  # so few whole numbers among words are codes, as in 0, 1, 2, 3+
 _ID = re.compile(r"(.*[\s_.-])?(?i:id|index)|.*[a-z](Id|ID)")
+_MANY = 50  # categories, above which a column is more likely free text than meant as one
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"(\d{4}|\d\d?)([-/.])\d\d?\2(\d{4}|\d\d?)(?![-/.\d])"  # 2024-01-13 or 13.1.24
+    rf"|\d\d?\.?[- ]{_MONTH}[- ]\d\d|{_MONTH} \d\d?,? \d{{4}}"  # 13 Jan 2024 or Jan 13, 2024
+)
 
 
 class Column(NamedTuple):
@@ -62,16 +68,22 @@ def fit(table: Table, train: np.ndarray, categories: Sequence[str] = ()) -> tupl
     for name in table.columns:
         numbers, is_word = table.parse(name)
         is_numeric = name not in coded and _is_numeric(numbers, is_word)
-        if name not in coded and _identifies_rows(table, name, is_numeric):
+        if name not in coded and (fault := _uselessness(table, name, is_numeric)):
             warnings.warn(
-                f"{table.sources[0]}: column {name!r} differs in nearly every row, like an id or "
-                "a date, so it is left out. Name it in `ignore` to silence this.",
+                f"{table.sources[0]}: column {name!r} {fault}, so it is left out. Name it in "
+                "`ignore` to silence this, or in `categories` for a feature for each value.",
                 stacklevel=3,
             )
         elif is_numeric:
             columns.append(_fit_numbers(name, table.numbers(name)[train]))
         else:
-            columns.append(_fit_categories(name, table, train))
+            columns.append(column := _fit_categories(name, table, train))
+            if name not in coded and column.width > _MANY:
+                warnings.warn(
+                    f"{table.sources[0]}: column {name!r} becomes {column.width} features, one for "
+                    "each value. Name it in `ignore`, or in `categories` if that is meant.",
+                    stacklevel=3,
+                )
     if not columns:
         raise InputError(f"{table.sources[0]} has no column left to learn from.")
     return tuple(columns)
@@ -85,11 +97,16 @@ def _is_numeric(numbers: np.ndarray, is_word: np.ndarray) -> bool:
     return not is_word.any() or (len(known) > is_word.sum() and not are_codes)
 
 
-def _identifies_rows(table: Table, name: str, is_numeric: bool) -> bool:
+def _uselessness(table: Table, name: str, is_numeric: bool) -> str | None:
+    """Why nothing learnt from this column would carry over to new rows, if that is so."""
     if is_numeric and not _ID.fullmatch(name):
-        return False
+        return None
     words = table.words(name)
-    return len(set(words)) > max(_FEW, 0.9 * np.count_nonzero(words != ""))
+    distinct = set(words) - {""}
+    if 2 * sum(map(bool, map(_DATE.match, distinct))) > len(distinct):
+        return "holds dates"
+    is_id = len(distinct) > max(_FEW, 0.9 * np.count_nonzero(words != ""))
+    return "differs in nearly every row, like an id" if is_id else None
 
 
 def _fit_numbers(name: str, numbers: np.ndarray) -> Column:

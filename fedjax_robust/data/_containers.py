@@ -103,7 +103,8 @@ class FederatedData:
         train: The training examples. Their `y` counts into `labels`, or holds float32 targets.
         test: The test examples.
         names: The clients, as the data named them, or else their numbers.
-        encoder: `encoder(x)` prepares new queries for the model, as these examples were prepared.
+        encoder: `encoder(x)` prepares new rows as these were prepared, for a model that you apply
+            yourself. A `System` does so on its own, and takes the rows as they are.
     """
 
     train: Examples
@@ -130,6 +131,11 @@ class FederatedData:
     def classes(self) -> int:
         """How many there are; zero in regression."""
         return len(self.labels)
+
+    @property
+    def outputs(self) -> int:
+        """How many values a model must give: one for each class, or for each target."""
+        return self.encoder.outputs
 
     def __repr__(self) -> str:
         task = f"{self.classes} classes" if self.classes else "regression"

@@ -84,6 +84,10 @@ class Encoder:
         return numbers
 
     @property
+    def outputs(self) -> int:
+        return len(self.labels) or math.prod(self.target_shape)
+
+    @property
     def example(self) -> np.ndarray:
         """Two rows of zeros, in the shape and the dtype that the model takes."""
         return np.zeros((2, *self.shape), self.dtype if self.scaling is None else np.float32)
@@ -152,7 +156,7 @@ class Encoder:
 
     def _from_frame(self, frame: Any) -> Any:
         """A table of the columns that training had, or else the column of images or arrays."""
-        source, used = "The table of queries", {key(column.name) for column in self.columns}
+        source, used = "The table", {key(column.name) for column in self.columns}
         others = [name for name, _ in columns_of(frame) or () if used and key(name) not in used]
         plain, inputs = split_off_inputs(frame, source, ignore=others)
         return as_table(plain, source) if inputs is None else inputs

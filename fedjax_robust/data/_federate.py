@@ -24,7 +24,7 @@ _TARGET_BINS = 10
 
 def federate(
     x: Any,
-    y: ArrayLike | None = None,
+    y: ArrayLike | str | None = None,
     client: ArrayLike | str | None = None,
     *,
     label: str | Sequence[str] | None = None,
@@ -53,7 +53,7 @@ def federate(
         x: The inputs, one for each row: an array, or a data frame or a mapping of columns. Or a
             mapping of such frames, by client or by split. Or a `Dataset`. A test split is dealt
             to the clients in their training proportions, class by class.
-        y: The labels: whole numbers or strings.
+        y: The labels: whole numbers or strings. Or the column that holds them, as `label`.
         client: Each row's client, or the column that holds it. There is no `partition` then.
         label: The column that holds `y`; for regression, one or several.
         ignore: Columns to leave out.
@@ -84,11 +84,15 @@ def federate(
     check_choice("shift", shift, SHIFTS)
     check_number("test_share", test_share, above=0, below=1)
     check_count("seed", seed, least=0)
+    if isinstance(clients, str):
+        raise InputError(f"clients is a count. For a column of clients, give client={clients!r}.")
     for name, count in {"clients": clients, "max_test": max_test}.items():
         if count is not None:
             check_count(name, count)
     if min_examples is not None:
         check_count("min_examples", min_examples, least=0)
+    if isinstance(y, str) and label is None:
+        y, label = None, y
     column, client = (client, None) if isinstance(client, str) else (None, client)
     options = Options(None, label, column, ignore, decimal, image_size, regression)
     data = _arrays.checked(_as_dataset(x, y, client, options), regression)
@@ -162,10 +166,8 @@ def _as_dataset(x: Any, y: Any, client: Any, options: Options) -> Dataset:
         options.refuse_columns("a Dataset")
         return x
     if _frames.is_frames(x):
-        if y is not None and (isinstance(y, str) or options.label is not None):
-            raise InputError(
-                "Name the column to predict with label=, or else give its values as y."
-            )
+        if y is not None and options.label is not None:
+            raise InputError("Give the column to predict as label or as y, not as both.")
         return _frames.from_frames(x, y, client, options)
     options.refuse_columns("an array")
     if y is None:

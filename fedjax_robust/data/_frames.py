@@ -52,6 +52,20 @@ def from_parts(
     return with_splits(Dataset(x, y, client), np.repeat(np.array(splits, object), sizes))
 
 
+def named_columns(frame: Any, options: Options) -> tuple[Any, Any]:
+    """The labels and the clients that `options` names in a frame; None for what it does not."""
+    if not (options.labels or options.client):
+        return None, None
+    if columns_of(frame) is None:
+        raise InputError(
+            "These inputs have no named columns, so give the values instead of a name."
+        )
+    plain = [pair for pair in columns_of(frame) or () if not _is_bulky(pair[1])]
+    table = frame if isinstance(frame, Table) else as_table(plain, "The table")
+    client = options.client and _names(table, table.find(options.client), is_label=False)
+    return _labels(table, options) if options.labels else None, client
+
+
 def split_off_inputs(
     frame: Any, source: str, ignore: Sequence[str] = ()
 ) -> tuple[list[tuple[Any, Any]], list[Any] | None]:

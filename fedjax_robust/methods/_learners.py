@@ -1,5 +1,6 @@
 """What a method trains: a model with its loss, and the way it answers."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,38 +43,12 @@ class Learner(NamedTuple):
 
 def plain(module: Any, task: Task) -> Learner:
     """The task's loss on a model that gives all its outputs itself."""
-    model = as_model(module)
-    shape = output_shape(model, task)
-    if len(shape) != 2 or shape[1] < task.outputs:
-        wanted = f"a logit for each of the {task.classes} classes"
-        raise InputError(
-            f"The model must give {wanted if task.classes else 'a column for each target'}, but a "
-            f"batch of 2 gives the shape {shape} instead of {(2, task.outputs)}. "
-            "fr.models.Classifier(backbone, classes) adds a head to a backbone."
-        )
-
-    def loss(params: Tree, batch: Batch, buffers: Tree = None) -> Any:
-        raw, changed = model.apply(Variables(params, buffers), batch.x, batch.key)
-        return with_buffers(task.losses(raw, batch.y), changed)
-
-    def features(variables: Variables, x: Array) -> Array:
-        params, buffers = variables
-        inner = {path.removeprefix("backbone/"): leaf for path, leaf in (buffers or {}).items()}
-        own = Variables(params.get("backbone", {}), inner or None)
-        return flatten(as_model(module.backbone).apply(all_shared(own), x, None)[0])
-
-    return Learner(
-        init=lambda key: model.init(key, task.example),
-        loss=loss,
-        outputs=lambda variables, x: task.finish(model.apply(variables, x, None)[0]),
-        features=features if isinstance(module, Classifier) else None,
-        recipe={"name": "plain"},
-    )
+    return _learner(_checked(module, task), task, module)
 
 
 def with_offsets(module: Any, task: Task) -> Learner:
     """Predicts with the sum of a "base" and an "offset" that starts at zero."""
-    model = as_model(module)
+    model = _checked(module, task)
 
     def init(key: Array, x: Array) -> Variables:
         params, buffers = model.init(key, x)
@@ -83,7 +58,7 @@ def with_offsets(module: Any, task: Task) -> Learner:
         summed = trees.add(variables.params["base"], variables.params["offset"])
         return model.apply(variables._replace(params=summed), x, key)
 
-    return plain(Model(init, apply), task)._replace(recipe={"name": "offsets"})
+    return _learner(Model(init, apply), task)._replace(recipe={"name": "offsets"})
 
 
 def twins(module: Any, task: Task) -> Learner:
@@ -141,3 +116,41 @@ def output_shape(model: Model, task: Task) -> tuple[int, ...]:
     if not isinstance(outputs, jax.ShapeDtypeStruct):
         raise InputError(f"The model must return one array; it returned {outputs}.")
     return outputs.shape
+
+
+def _learner(model: Model, task: Task, module: Any = None) -> Learner:
+    def loss(params: Tree, batch: Batch, buffers: Tree = None) -> Any:
+        raw, changed = model.apply(Variables(params, buffers), batch.x, batch.key)
+        return with_buffers(task.losses(raw, batch.y), changed)
+
+    def features(variables: Variables, x: Array) -> Array:
+        params, buffers = variables
+        inner = {path.removeprefix("backbone/"): leaf for path, leaf in (buffers or {}).items()}
+        own = Variables(params.get("backbone", {}), inner or None)
+        return flatten(as_model(module.backbone).apply(all_shared(own), x, None)[0])
+
+    return Learner(
+        init=lambda key: model.init(key, task.example),
+        loss=loss,
+        outputs=lambda variables, x: task.finish(model.apply(variables, x, None)[0]),
+        features=features if isinstance(module, Classifier) else None,
+        recipe={"name": "plain"},
+    )
+
+
+def _checked(module: Any, task: Task) -> Model:
+    model = as_model(module)
+    shape, hint = output_shape(model, task), "fr.models.Classifier(backbone, classes) adds a head"
+    if len(shape) != 2 or shape[1] < task.outputs:
+        wanted = f"a logit for each of the {task.classes} classes"
+        raise InputError(
+            f"The model must give {wanted if task.classes else 'a column for each target'}, but a "
+            f"batch of 2 gives the shape {shape} instead of {(2, task.outputs)}. {hint}."
+        )
+    if shape[1] > task.outputs and not isinstance(module, Classifier):
+        warnings.warn(
+            f"The model gives {shape[1]} outputs, of which only the first {task.outputs} are "
+            f"used. If it is a backbone, {hint}.",
+            stacklevel=2,
+        )
+    return model

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict
 from jax import Array
 
 from fedjax_robust._checks import InputError
@@ -16,8 +16,8 @@ from fedjax_robust.models._model import Model, Variables, mode_arguments
 def as_model(model: Any) -> Model:
     """Adapt a Flax Linen or NNX module, or a pair of functions `init(key, x)`, `apply(params, x)`.
 
-    A module is told the mode through an argument `train`, `training`, `is_training` or
-    `deterministic`, if it has one.
+    A module is told the mode through an argument `train`, `training`, `is_training`,
+    `deterministic` or `use_running_average`, if it has one.
     """
     if isinstance(model, Model):
         return model
@@ -48,13 +48,13 @@ def _from_linen(module: nn.Module) -> Model:
         return Variables(collections.pop("params", {}), _by_path(collections))
 
     def apply(variables: Variables, x: Array, key: Array | None) -> tuple[Any, Tree]:
-        collections = _by_collection(variables.buffers)
+        collections = variables.for_linen()
         outputs, changed = module.apply(
-            {"params": variables.params, **collections},
+            collections,
             x,
             **mode_arguments(module, key is not None),
             rngs=None if key is None else {"params": key},  # every other stream falls back to it
-            mutable=list(collections),
+            mutable=[name for name in collections if name != "params"],
         )
         return outputs, _by_path(changed)
 
@@ -65,8 +65,3 @@ def _by_path(collections: Any) -> dict[str, Array] | None:
     """Name buffers "layer/name@collection", so that a layer's path selects them with it."""
     flat = flatten_dict(collections)
     return {f"{'/'.join(path[1:])}@{path[0]}": value for path, value in flat.items()} or None
-
-
-def _by_collection(buffers: dict[str, Array] | None) -> dict[str, Any]:
-    named = ((*name.rpartition("@"), value) for name, value in (buffers or {}).items())
-    return unflatten_dict({(kind, *path.split("/")): value for path, _, kind, value in named})

@@ -1,6 +1,6 @@
 """Small networks. Each is a backbone under a dense layer called "head".
 
-For regression, `classes` is the number of targets.
+For regression, `classes` is the number of targets. `data.outputs` is right in either case.
 """
 
 import dataclasses
@@ -65,7 +65,7 @@ def lstm(classes: int, width: int = 128, embedding: int = 8) -> Classifier:
 
 
 def _classifier(backbone: nn.Module, classes: int) -> Classifier:
-    check_count("classes", classes)
+    check_count("classes, which in regression is data.outputs,", classes)
     return Classifier(backbone, classes)
 
 

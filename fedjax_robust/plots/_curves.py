@@ -83,6 +83,9 @@ def _draw(
     if has_diverged:
         entries.append((Line2D([], [], color="0.2", marker="x", linestyle=""), "diverged"))
     canvas.score_axis(ax, score)
+    has_system = any(f"system_{score}" in run.scores for group in groups for run in group.runs)
+    if has_system and all(name == score for _, _, name in curves):
+        ax.yaxis.label.set_text(f"{ax.get_ylabel()}, own model")
     canvas.legend(ax, entries)
     return True
 

@@ -15,6 +15,7 @@ from fedjax_robust._checks import InputError, check_count
 from fedjax_robust._core import trees
 from fedjax_robust._core.inputs import normalise
 from fedjax_robust._core.trees import Tree
+from fedjax_robust.attacks._base import check_attack
 from fedjax_robust.models import Variables
 from fedjax_robust.simulation._algorithm import Algorithm
 from fedjax_robust.simulation._execution import Cohort, Execution
@@ -148,8 +149,7 @@ class Simulation:
             check_count("cohort", self.cohort)
         if (self.cohort or 0) > clients:
             raise InputError(f"cohort is {self.cohort}, but there are only {clients} clients.")
-        if not isinstance(self.attack, attacks.Attack):
-            raise InputError(f"attack must be like fr.attacks.omniscient(); got {self.attack!r}.")
+        check_attack(self.attack)
         check_selector("personal", self.algorithm.personal, variables)
         for phase in self.algorithm.phases:
             check_selector("trains", self.algorithm._trained_in(phase), variables)

@@ -13,7 +13,8 @@ from fedjax_robust._core import trees
 from fedjax_robust._core.parts import Changed, Parts
 from fedjax_robust._core.trees import Tree
 from fedjax_robust._summation import PartialSums, Traffic
-from fedjax_robust.attacks._base import claimed, forged_parts
+from fedjax_robust.aggregators._base import applied
+from fedjax_robust.attacks._base import carried_out, claimed, forged_parts
 from fedjax_robust.models import Variables
 from fedjax_robust.simulation._algorithm import Algorithm
 from fedjax_robust.simulation._execution import Cohort
@@ -73,7 +74,7 @@ def serve(
         if in_parts:
             sent = forged_parts(attack, sent, knowledge)
         else:
-            sent, attack_state = attack.apply(sent, state.attack, knowledge)
+            sent, attack_state = carried_out(attack, sent, state.attack, knowledge)
             state = state._replace(attack=attack_state)
     update, rule_state, info = aggregate_params(sent)
 
@@ -110,8 +111,7 @@ def _aggregate(
     if like is not None:
         rule, clients = rule.over(PartialSums(updates)), len(context.weights)
         updates = jax.tree.map(lambda x: jnp.zeros((clients, *x.shape), x.dtype), like)  # unread
-    update, memory, info = rule.apply(updates, memory, context)
-    return update, memory, info._with_traffic(updates, context.weights)
+    return applied(rule, updates, memory, context)
 
 
 def _advance(buffer: Array, change: Array) -> Array:

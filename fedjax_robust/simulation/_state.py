@@ -2,11 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from fedjax_robust import aggregators
+from fedjax_robust._checks import check_number
 from fedjax_robust._core import trees
 from fedjax_robust.models import Variables
 from fedjax_robust.simulation._leaves import join
@@ -33,7 +35,10 @@ class State(NamedTuple):
         return clients if self.residents is None else jnp.searchsorted(self.residents, clients)
 
     def variables(self, client: Array | int) -> Variables:
-        """One client's whole model."""
+        """One client's whole model, by its number."""
+        rows = [len(leaf) for leaf in jax.tree.leaves(self.personal)]
+        if rows and self.residents is None:
+            check_number("client", client, least=0, below=rows[0])
         return join(self.shared, trees.take(self.personal, self._slots(client)))
 
 
