@@ -3,7 +3,7 @@
 import itertools
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import click
 import fedjax_robust
 from fedjax_robust._checks import InputError, check_choice
 from fedjax_robust._config.folder import CONFIG, check_free
-from fedjax_robust._config.settings import SETTINGS, is_own_code
+from fedjax_robust._config.settings import HARDWARE_SETTINGS, SETTINGS, Setting, is_own_code
 from fedjax_robust._config.values import LISTS, SWEEP, make_config, parse_sweep, resumed_config
 from fedjax_robust._specs import BENCH_DTYPES, BENCH_RULES, ROUTING_RULES, parse_rule
 
@@ -66,16 +66,18 @@ def _whole_numbers(_: click.Context, option: click.Parameter, text: str) -> list
     return list(map(int, numbers))
 
 
-def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
-    for setting in reversed(SETTINGS):
-        notes = [f"One of: {', '.join(setting.choices)}."] if setting.choices else []
-        if setting.default is not None and setting.type is not bool:
-            notes.append(f" [default: {setting.default}]")
-        flag = f"--{setting.key}" + (f"/--no-{setting.key}" if setting.type is bool else "")
-        text = " ".join([setting.help, *notes])
-        kind = _NAMES if setting.name in LISTS else {"type": setting.type, "default": None}
-        command = click.option(flag, help=text, **kind)(command)
-    return command
+def _flags(settings: Sequence[Setting]) -> Callable[..., Any]:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for setting in reversed(settings):
+            notes = [f"One of: {', '.join(setting.choices)}."] if setting.choices else []
+            if setting.default is not None and setting.type is not bool:
+                notes.append(f" [default: {setting.default}]")
+            flag = f"--{setting.key}" + (f"/--no-{setting.key}" if setting.type is bool else "")
+            kind = _NAMES if setting.name in LISTS else {"type": setting.type, "default": None}
+            command = click.option(flag, help=" ".join([setting.help, *notes]), **kind)(command)
+        return command
+
+    return decorate
 
 
 @click.group(
@@ -106,7 +108,7 @@ def demo(out: Path | None) -> None:
 @click.option(
     "--resume", is_flag=True, help="Go on with the run in --out, perhaps to more --rounds."
 )
-@_setting_flags
+@_flags(SETTINGS)
 @click.option("--coordinator", help="On many hosts: the first one's HOST:PORT, or 'auto'.")
 @click.option("--processes", type=int, help="How many processes take part.")
 @click.option("--process-id", type=int, help="This one's number, from 0.")
@@ -147,7 +149,7 @@ def run(config_file: Path | None, out: Path, resume: bool, **flags: Any) -> None
 @click.argument("config_file", metavar="[CONFIG.toml]", type=_PATH, required=False)
 @click.option("--out", type=_PATH, required=True, help="A new folder for the sweep.")
 @click.option("--over", multiple=True, help="Like lr=0.1,0.3 or seed=0,1,2. Repeat for a grid.")
-@_setting_flags
+@_flags([setting for setting in SETTINGS if setting not in HARDWARE_SETTINGS])
 def sweep(config_file: Path | None, out: Path, over: list[str], **flags: Any) -> None:
     """Train every combination of some seeds, rates or corruption levels, compiling once."""
     config = make_config(flags, config_file)

@@ -85,7 +85,8 @@ DEFINITIONS = {
 
 @pytest.mark.parametrize("name", DEFINITIONS)
 def test_two_rounds_equal_the_definition_and_the_system_is_the_majority(name):
-    method = getattr(fr.methods, name)(lr=RATE, local_steps=2, tuning_steps=5)
+    method = getattr(fr.methods, name)(lr=RATE, local_steps=2)
+    method = method.with_settings(tuning_steps=5) if method.tunes else method
     result = fr.train(MODEL, DATA, method, rounds=2, eval_every=1)
     expected = np.array([probabilities(weights, DATA.test.x) for weights in DEFINITIONS[name]()])
     found = [result.system.probabilities(DATA.test.x, client) for client in range(3)]

@@ -95,6 +95,17 @@ def test_a_torn_checkpoint_falls_back_to_the_one_before(pattern, folder, unbroke
     assert_same(resumed, unbroken)
 
 
+def test_other_peoples_files_are_neither_deleted_nor_taken_for_damage(folder, unbroken):
+    for name in ("1/thesis.txt", "9/0.npy", "2024/thesis.txt", "6/._checkpoint.json", "6/._0.npy"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("mine")
+    resumed = train(folder)
+    assert resumed.resumed_from == 6
+    assert_same(resumed, unbroken)
+    kept = [*folder.glob("*/thesis.txt"), *folder.glob("9.moved-*/0.npy")]
+    assert [file.read_text() for file in kept] == ["mine"] * 3
+
+
 def test_a_full_disk_loses_nothing_that_was_saved(folder, unbroken, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -115,6 +126,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(folder, unbroken, monkeypatch)
         ({"method": METHOD.with_settings(personal=["head/bias"])}, "personal was head"),
         ({"method": METHOD.with_settings(server_optimizer=optax.adam(0.5))}, "server_optimizer"),
         ({"method": METHOD.with_settings(phases=fr.methods.fedprox().phases)}, "phases"),
+        ({"method": METHOD.with_settings(loss=lambda out, y: out[:, 0])}, "loss was None"),
         ({"method": METHOD.with_settings(horizon=20)}, "horizon was 9"),
         ({"data": fr.data.synthetic(12, classes=3, seed=1)}, "data's checksum"),
     ],

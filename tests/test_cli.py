@@ -6,8 +6,11 @@ import tomllib
 import numpy as np
 import pytest
 
+import fedjax_robust as fr
 from conftest import cli, rows, summary
-from fedjax_robust._config.values import make_config
+from fedjax_robust._config.values import make_config, to_toml
+from fedjax_robust._experiments.assemble import Assembly
+from fedjax_robust._experiments.run import run
 from fedjax_robust._specs import parse_rule, with_f
 
 
@@ -52,6 +55,11 @@ def test_a_run_folder_is_complete_can_be_repeated_and_is_never_overwritten(tmp_p
     assert make_config({"rounds": 50}, out / "config.toml")["horizon"] is None
     changed = make_config({"method": "rfa"}, out / "config.toml")
     assert (changed["aggregator"], changed["lr"], changed["model"]) == (None, None, "linear")
+    edited = (out / "config.toml").read_text().replace('"fedavg"', '"rfa"')
+    config.write_text(edited.replace("lr = 0.05", "lr = 0.3", 1))
+    with pytest.warns(UserWarning, match="so aggregator = rfa"):
+        method = run(make_config({}, config), tmp_path / "edited", "", with_report=False).method
+    assert (str(method.aggregator), method.lr) == ("rfa()", 0.3)
     refusal = cli("run", "--out", out)
     assert (refusal.exit_code, summary(out)) == (2, first)
     assert "never overwrites" in refusal.output
@@ -70,7 +78,8 @@ def test_a_run_folder_is_complete_can_be_repeated_and_is_never_overwritten(tmp_p
 def test_chains_attacks_and_secure_sums_train_from_flags(flags, resolved, tmp_path):
     common = "--model linear --lr 0.3 --rounds 10 --corrupt-clients 2"
     assert cli("run", "--out", tmp_path, *f"{common} {flags}".split()).exit_code == 0
-    assert tomllib.loads((tmp_path / "config.toml").read_text()).items() >= resolved.items()
+    written = tomllib.loads((tmp_path / "config.toml").read_text())
+    assert (written | written["filled-in"]).items() >= resolved.items()
     assert summary(tmp_path)["accuracy"] > 0.8
     assert (
         sum(int(row["bytes_up"]) for row in rows(tmp_path / "rounds.csv"))
@@ -171,3 +180,18 @@ def test_a_repeated_flag_adds_names_and_the_columns_in_use_are_shown(tmp_path):
     flags = ["--label", "y", "--ignore", "a", "--ignore", "b", "--rounds", "1"]
     done = cli("run", "--data", tmp_path / "t.csv", "--out", tmp_path / "run", *flags)
     assert "It learns from 2 columns: c, sex (2 values)." in done.stdout
+
+
+def test_an_automatic_f_is_chosen_anew_and_serves_every_seed_of_a_sweep(tmp_path):
+    def f_of(config):
+        return Assembly(config).resolved["filled-in"]["aggregator"]
+
+    config = make_config({"aggregator": "trimmed-mean", "attack": "zero"})
+    (tmp_path / "c.toml").write_text(to_toml(Assembly(config).resolved))
+    assert f_of(make_config({}, tmp_path / "c.toml")) == "trimmed-mean:2"
+    assert f_of(make_config({"clients": 40}, tmp_path / "c.toml")) == "trimmed-mean:10"
+    config |= {"clients": 20, "partition": "dirichlet:0.1", "sweep": {"seed": [0, 4]}}
+    sizes = Assembly(config).data.train.sizes
+    counts = [fr.attacks.choose_corrupted(sizes, share=0.25, seed=s).sum() for s in (0, 4)]
+    assert counts[0] < counts[1]
+    assert f_of(config) == f"trimmed-mean:{counts[1]}"

@@ -74,7 +74,7 @@ def test_routing_and_metrics_equal_a_float64_evaluation(trained):
     posterior = (log_tilts + np.log(data.train.sizes)).argmax(1)
     assert (posterior != routed).any()
     np.testing.assert_array_equal(result.system.route(x), routed)
-    np.testing.assert_array_equal(result.system.route(x, "posterior"), posterior)
+    np.testing.assert_array_equal(result.system.route(x, routing="posterior"), posterior)
     np.testing.assert_array_equal(result.system.predict(x), labels[routed, rows])
     np.testing.assert_array_equal(result.system.predict(x[:3], client=5), labels[5, :3])
     assert result.system.route(x[:0]).shape == (0,)

@@ -148,9 +148,15 @@ def test_a_result_is_a_table_in_a_notebook_and_in_pandas(trained):
 
 def test_seeds_form_groups_that_are_labelled_by_their_differences(tmp_path):
     for seed, values in enumerate([(0.2, 0.5), (0.4, 0.9)]):
-        settings = {"seed": seed, "lr": 0.1, "aggregator": "mean", "filled-in": ["aggregator"]}
+        settings = {"seed": seed, "lr": 0.1, "aggregator": "mean"}
+        settings["filled-in"] = {"aggregator": "mean"}
         write_run(tmp_path / f"a{seed}", values, settings=settings)
-    settings |= {"method": "rfa", "aggregator": "rfa", "lr": 0.3}
+    settings |= {
+        "method": "rfa",
+        "aggregator": "rfa",
+        "lr": 0.3,
+        "filled-in": {"aggregator": "rfa"},
+    }
     write_run(tmp_path / "more/b", settings=settings)
     plot = plots.traffic(tmp_path)
     assert legend(plot) == ["fedavg, lr=0.1 (2 seeds)", "rfa, lr=0.3"]
@@ -178,6 +184,16 @@ def test_a_sweep_as_rows_or_as_a_folder_shows_the_seed_that_diverged(tmp_path):
         assert legend(plot) == ["lr=0.1 (2 seeds)", "lr=9 (2 seeds)", "diverged"]
         lines = [line.get_ydata().round(6).tolist() for line in plot.axes[0].lines]
         assert lines == [[0.3, 0.5], [0.2], [0.1], [0.3, 0.8]]
+
+
+def test_runs_that_may_differ_in_something_unknown_are_not_pooled(tmp_path):
+    rows = [
+        {"seed": s, "round": 1, "accuracy": 0.5, "bytes_up": 1, "bytes_down": 1} for s in (0, 1)
+    ]
+    others = [row | {"seed": row["seed"] + 2} for row in rows]
+    for source in ([rows, others], rows + rows):
+        assert [len(group.runs) for group in gather(source)] == [2, 2]
+    assert len(gather([write_run(tmp_path / name) for name in "ab"])) == 2
 
 
 def test_a_seed_without_a_finite_score_is_not_dropped_from_the_mean(tmp_path):

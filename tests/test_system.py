@@ -41,7 +41,8 @@ def system(request, data):
 def test_a_saved_system_answers_exactly_alike_and_holds_no_pickle(system, data, tmp_path):
     system.save(tmp_path / "saved")
     again = fr.System.load(tmp_path / "saved")
-    for before, after in zip(system.answer(data.test.x), again.answer(data.test.x), strict=True):
+    answers = (vars(each.answer(data.test.x)).values() for each in (system, again))
+    for before, after in zip(*answers, strict=True):
         np.testing.assert_array_equal(before, after)
     assert sorted(path.name for path in (tmp_path / "saved").iterdir()) == [
         "arrays.npz",
@@ -92,6 +93,10 @@ def test_a_client_joins_and_another_leaves_without_changing_the_rest(system, dat
     np.testing.assert_allclose(smaller.log_tilts(x), system.log_tilts(x)[:, 1:], atol=1e-5)
     with pytest.raises(ValueError, match="absurd"):
         system.join("far", {name: 1e6 * values for name, values in x.items()}, y, lr=1e-20)
+    with pytest.raises(ValueError, match="Unknown setting"):
+        system.join("new", x, y, personal="head/bias")
+    with pytest.raises(ValueError, match="no effect beside a client"):
+        system.predict(x, "north", top=2)
     with pytest.raises(ValueError, match="already"):
         system.join("north", x, y)
     with pytest.raises(ValueError, match="last one"):
@@ -145,7 +150,7 @@ def test_a_row_of_a_frame_is_one_query_and_an_answer_is_a_table(system):
     frame = pandas.DataFrame({"dose": [6.0, 0], "Age": [0.0, 6], "note": ["<b>", ""]})
     answer = system.answer(frame)
     assert answer.to_frame()["client"].tolist() == ["north", "=east"]
-    assert list(answer.to_frame()) == list(answer._fields)
+    assert list(answer.to_frame()) == list(vars(answer))
     assert f"<td>=east</td><td>{answer.label[1]}</td>" in answer._repr_html_()
     assert system.route(frame.iloc[1]).tolist() == ["=east"]
     asked = system.answer(frame, client="south")

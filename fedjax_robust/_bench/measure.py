@@ -56,7 +56,9 @@ def bench(
     if isinstance(rules, Mapping):
         named = {name: _as_rule(rule) for name, rule in rules.items()}
     else:
-        named = {str(rule): rule for rule in map(_as_rule, rules)}
+        named = {}
+        for number, rule in enumerate(map(_as_rule, rules), 1):
+            named[f"{rule} ({number})" if str(rule) in named else str(rule)] = rule
     for dtype in dtypes:
         check_choice("dtype", dtype, BENCH_DTYPES)
     for number in (*clients, *sizes):

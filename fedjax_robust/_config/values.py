@@ -20,10 +20,14 @@ from fedjax_robust._files import read_text
 from fedjax_robust._specs import DATA_NAMES
 
 FORMAT_VERSION = 1
-FILLED_IN = "filled-in"  # the key that lists the settings for which a run took defaults
+FILLED_IN = "filled-in"  # the table of the values that a run took because none were given
 LISTS = ("ignore", "categories", "personal")  # the settings that hold names with commas
 SWEEP = "sweep"  # the table that lists the values of the settings that vary
 
+_FILLED_IN_NOTE = """\
+# The values that this run filled in. A setting above that still has its value here is chosen anew
+# by another run, to suit that run's method and data. To fix one, delete its line here.
+"""
 _BY_KEY = {setting.key: setting for setting in SETTINGS}
 _CORRUPTION = {"corrupt", "corrupt_clients"}
 _ALTERNATIVES = [_CORRUPTION, {"local_steps", "local_epochs"}]
@@ -40,10 +44,9 @@ def make_config(flags: Config, file: Path | None = None) -> Config:
 def resumed_config(flags: Config, file: Path | None, saved_file: Path) -> Config:
     """The saved config, which the flags and the file may repeat, but hardly change."""
     saved, chosen = read_toml(saved_file), _chosen(flags, file)
-    filled_in, config = saved.pop(FILLED_IN, []), _completed(saved)
+    filled_in, config = saved.pop(FILLED_IN), _completed(saved)
     # The checkpoint knows whether moved data are the same and whether the schedule has ended.
-    # The rule is compared once it has its f.
-    for name in sorted(chosen.keys() - _FREE_ON_RESUMING - {"aggregator", FILLED_IN}):
+    for name in sorted(chosen.keys() - _FREE_ON_RESUMING - {FILLED_IN}):
         now, before = chosen[name], config.get(name)
         has_moved = name == "data" and not {now, before} & set(DATA_NAMES)
         is_longer = name == "horizon" and now > (before or 0)
@@ -52,7 +55,11 @@ def resumed_config(flags: Config, file: Path | None, saved_file: Path) -> Config
                 f"Cannot resume {saved_file.parent}: {name.replace('_', '-')} was "
                 f"{'not set' if before is None else before}, but is now {now}."
             )
-    return _completed(saved | chosen) | {FILLED_IN: [n for n in filled_in if n not in chosen]}
+    # The number of rounds would no longer give these again.
+    is_extended = chosen.get("rounds", config["rounds"]) != config["rounds"]
+    fixed = {*chosen, *("horizon", "eval_every") * is_extended}
+    still = {name: value for name, value in filled_in.items() if name not in fixed}
+    return _completed(saved | chosen) | {FILLED_IN: still}
 
 
 def given(config: Config, settings: Sequence[Setting]) -> Config:
@@ -104,31 +111,27 @@ def read_toml(file: Path) -> Config:
 def to_toml(config: Config) -> str:
     import tomli_w
 
-    table = {
-        key: config[each.name] for key, each in _BY_KEY.items() if config[each.name] is not None
-    }
-    table[FILLED_IN] = [name.replace("_", "-") for name in config[FILLED_IN]]
+    def text(table: Config) -> str:
+        return tomli_w.dumps({name.replace("_", "-"): value for name, value in table.items()})
+
+    settings = {each.name: config[each.name] for each in SETTINGS if config[each.name] is not None}
+    parts = [text({"format_version": FORMAT_VERSION, **settings})]
     if config.get(SWEEP):
-        table[SWEEP] = {name.replace("_", "-"): values for name, values in config[SWEEP].items()}
-    return tomli_w.dumps({"format-version": FORMAT_VERSION, **table})
+        parts.append(f"[{SWEEP}]\n{text(config[SWEEP])}")
+    return "\n".join([*parts, f"{_FILLED_IN_NOTE}[{FILLED_IN}]\n{text(config[FILLED_IN])}"])
 
 
 def _chosen(flags: Config, file: Path | None) -> Config:
     flags = {name: value for name, value in flags.items() if value is not None}
-    from_file = {} if file is None else read_toml(file)
-    # What an earlier run only filled in must not outvote the defaults of another method or data.
-    filled_in = from_file.pop(FILLED_IN, [])
-    outdated = filled_in * bool(flags.keys() & {"method", "data", "clients"})
-    outdated += [
-        name for name in filled_in if name in ("horizon", "eval_every") and "rounds" in flags
-    ]
+    from_file = {FILLED_IN: {}} if file is None else read_toml(file)
+    filled_in = {name: v for name, v in from_file[FILLED_IN].items() if name not in flags}
+    outdated = list(filled_in)
     if flags.get("secure") is False:
         outdated += [setting.name for setting in SECURE_SETTINGS]
     for names in _ALTERNATIVES:
         outdated += list(names) * bool(names & flags.keys())
     kept = {name: value for name, value in from_file.items() if name not in outdated}
-    still_filled_in = [name for name in filled_in if name in kept and name not in flags]
-    return kept | _anchored(flags, Path()) | {FILLED_IN: still_filled_in}
+    return kept | _anchored(flags, Path()) | {FILLED_IN: filled_in}
 
 
 def _completed(chosen: Config) -> Config:
@@ -158,12 +161,13 @@ def _from_table(table: dict[str, Any]) -> Config:
     if not table:
         raise InputError("It holds no settings.")
     config: Config = {}
+    filled_in: Config = {}
     for written, value in table.items():
         key = written.lower().replace("_", "-")
         if key == "format-version":
             check_version("It", value, FORMAT_VERSION)
-        elif key == FILLED_IN and isinstance(value, list):
-            config[FILLED_IN] = [str(name).replace("-", "_") for name in value]
+        elif key == FILLED_IN and isinstance(value, dict):
+            filled_in = {name.replace("-", "_"): each for name, each in value.items()}
         elif key == SWEEP and isinstance(value, dict):
             config[SWEEP] = _from_sweep_table(value)
         elif isinstance(value, dict):
@@ -176,7 +180,9 @@ def _from_table(table: dict[str, Any]) -> Config:
                 value = ",".join(map(str, value))
             config[name] = str(value) if name == "devices" else value
             _BY_KEY[key].check(config[name])
-    return config
+    return config | {
+        FILLED_IN: {n: value for n, value in filled_in.items() if config.get(n) == value}
+    }
 
 
 def _from_sweep_table(table: dict[str, Any]) -> Config:

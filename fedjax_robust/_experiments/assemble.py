@@ -70,10 +70,13 @@ class Assembly:
         if method.summation is not None:
             defaults |= vars(method.summation)
         resolved = {k: defaults.get(k) if v is None else v for k, v in self._config.items()}
-        changed = [
-            name for name in resolved if self._given[name] is None and resolved[name] is not None
-        ]
-        return resolved | {FILLED_IN: sorted({*self._given[FILLED_IN], *changed})}
+        chosen = {k for k, v in self._given.items() if v is not None} - set(self._given[FILLED_IN])
+        filled_in = {k: v for k, v in resolved.items() if v is not None and k not in chosen}
+        if "aggregator" in chosen and self._given["aggregator"] != resolved["aggregator"]:
+            # It stays as it was given, so that another run chooses its own f.
+            filled_in["aggregator"] = resolved["aggregator"]
+            resolved["aggregator"] = self._given["aggregator"]
+        return resolved | {FILLED_IN: filled_in}
 
 
 def _usual_model(federated: data.FederatedData) -> str:
@@ -83,10 +86,11 @@ def _usual_model(federated: data.FederatedData) -> str:
 
 
 def _corruptions(config: Config) -> list[Config]:
-    """The config at each corruption level of its sweep, since one f must serve them all."""
+    """The config at each corruption level and seed of its sweep, since one f must serve all."""
     over, none = config.get(SWEEP, {}), {"corrupt": None, "corrupt_clients": None}
     levels = [config | none | {name: level} for name in none for level in over.get(name, [])]
-    return levels or [config]
+    seeds = over.get("seed", [config["seed"]])
+    return [level | {"seed": seed} for level in levels or [config] for seed in seeds]
 
 
 def _expected_attackers(config: Config, federated: data.FederatedData, cohort: int) -> int:

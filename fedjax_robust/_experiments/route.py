@@ -33,7 +33,7 @@ def route(
     system = System.load(folder, own_model, own_method() if callable(own_method) else own_method)
     asked = data.read_queries(queries, decimal)
     kept = _kept(asked, as_list(keep) if keep else [], queries)
-    answer = system.answer(asked, client, routing, top)
+    answer = system.answer(asked, client, routing=routing, top=top)
     columns = answer._columns()
     columns["confidence"] = answer.confidence.astype(float).round(4)
     for flag in ("disputed", "unfamiliar"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from fedjax_robust import plots
 from fedjax_robust._checks import InputError
 from fedjax_robust._config import folder
 from fedjax_robust._config.settings import HARDWARE_SETTINGS
-from fedjax_robust._config.values import SWEEP, Config, given, read_toml, without_swept_corruption
+from fedjax_robust._config.values import FILLED_IN, SWEEP, Config, given, without_swept_corruption
 from fedjax_robust._display import counted, score_name, score_text
 from fedjax_robust._experiments.assemble import Assembly
 from fedjax_robust._report.page import REPORT, report
@@ -39,9 +40,8 @@ def run(
         raise InputError("This config has a [sweep] table, so give it to the sweep command.")
     assembly, writes = Assembly(config), jax.process_index() == 0
     training, resolved = Training(assembly.setup, assembly.hardware), assembly.resolved
+    _warn_of_new_defaults(config, resolved)
     with folder.claimed(out, resume) if writes else contextlib.nullcontext():
-        if resume and (out / folder.CONFIG).exists():
-            _check_same_rule(read_toml(out / folder.CONFIG), resolved, out)
         training.keep(Checkpoints(out / "checkpoints"))
         if writes:
             folder.write_settings(out, resolved)
@@ -64,6 +64,7 @@ def sweep(config: Config, out: Path) -> list[Row]:
     for name in given(config, HARDWARE_SETTINGS):
         raise InputError(f"{name} has no effect on a sweep, which lays itself out on one device.")
     assembly, over = Assembly(config), config[SWEEP]
+    _warn_of_new_defaults(config, assembly.resolved)
     options = without_swept_corruption(assembly.options, over)
     runs, rows = Sweep(assembly.model, assembly.data, assembly.method, over, **options), []
     with folder.claimed(out), bar("sweep", True, total=len(runs.points), unit="run") as shown:
@@ -110,10 +111,13 @@ def _opening(training: Training, config: Config) -> str:
     return f"{opening}\nIt learns from {counted(len(names), 'column')}: {listed}."
 
 
-def _check_same_rule(saved: Config, now: Config, out: Path) -> None:
-    if (before := saved.get("aggregator")) != now["aggregator"]:
-        raise InputError(
-            f"Cannot resume {out}: aggregator was {before}, but is now {now['aggregator']}."
+def _warn_of_new_defaults(config: Config, resolved: Config) -> None:
+    """The file that was given shows other values than the run takes."""
+    now = {name: resolved[name] for name, old in config[FILLED_IN].items() if resolved[name] != old}
+    if changes := [f"{name.replace('_', '-')} = {v}" for name, v in now.items() if v is not None]:
+        warnings.warn(
+            f"The config's filled-in values do not suit this run, so {', '.join(changes)}.",
+            stacklevel=2,
         )
 
 

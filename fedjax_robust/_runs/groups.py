@@ -64,11 +64,14 @@ def _labelled(runs: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, A
 
 def _grouped(runs: list[Run], label: str | None) -> list[Group]:
     alike = collections.defaultdict(list)
+    seen: collections.Counter[Any] = collections.Counter()
     for run in runs:
-        # Two results may differ in their data or their model, unless the user files them as one.
-        is_comparable = run.has_all_settings or label is not None
-        settings = frozenset(item for item in run.settings.items() if item[0] != "seed")
-        alike[settings if is_comparable else id(run)].append(run)
+        key: Any = frozenset(item for item in run.settings.items() if item[0] != "seed")
+        if label is None:  # the user has not said that they belong together
+            # A seed that comes again with the same settings differs in something unknown.
+            seen[twin := (key, run.batch, run.settings.get("seed"))] += 1
+            key = key, run.batch, seen[twin]
+        alike[key].append(run)
     groups = [Group("", members) for members in alike.values()]
     names = _distinguishing(groups)
     return [group._replace(label=_label(group, names, label)) for group in groups]

@@ -25,7 +25,8 @@ class Run:
         read: Gives a table by its name, or an empty one if the run has none such.
         summary: As in summary.json; empty while the run is unfinished.
         filled_in: The settings that nobody chose.
-        has_all_settings: False for a `Result`, which does not know its data or its model.
+        batch: A result or a sweep's rows do not know their data or their model, so only the
+            runs that share this object are known to be alike. None for a folder.
         source: The path of the folder, to begin a message with.
     """
 
@@ -34,7 +35,7 @@ class Run:
     read: Callable[[str], Table]
     summary: dict[str, Any]
     filled_in: Sequence[str] = ()
-    has_all_settings: bool = True
+    batch: object = None
     source: str = ""
 
     def __post_init__(self) -> None:

@@ -5,6 +5,7 @@ import numbers
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,8 @@ def runs_in(source: Any) -> list[Run]:
     if isinstance(source, list | tuple | Iterator):
         items = list(source)
         if items and all(isinstance(item, Mapping) for item in items):
-            return _of_sweep(_from_rows(items), "", {})
+            batch = object()
+            return [replace(run, batch=batch) for run in _of_sweep(_from_rows(items), "", {})]
         return [run for item in items for run in runs_in(item)]
     return [_of_result(source)]
 
@@ -67,7 +69,7 @@ def _natural_order(path: Path) -> str:
 
 def _of_folder(folder: Path, name: str) -> list[Run]:
     settings = read_toml(folder / CONFIG)
-    filled_in, over = settings.pop(FILLED_IN, []), settings.pop(SWEEP, None)
+    filled_in, over = list(settings.pop(FILLED_IN)), settings.pop(SWEEP, None)
     if over and (file := folder / "sweep.csv").exists():
         settings = without_swept_corruption(settings, over)
         filled_in = [key for key in filled_in if key not in over]
@@ -141,4 +143,4 @@ def _of_result(result: Any) -> Run:
     def read(table: str) -> Table:
         return as_table(tables.table(result, table)) if table in tables.names(result) else {}
 
-    return Run("", settings, read, tables.summary(result), has_all_settings=False)
+    return Run("", settings, read, tables.summary(result), batch=object())

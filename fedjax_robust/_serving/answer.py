@@ -1,6 +1,7 @@
 """What a system says about some queries."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from fedjax_robust._display import notebook_table
 _SHOWN = 20  # rows, in a notebook
 
 
-class Answer(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Answer:
     """Each field has a row for each query.
 
     Attributes:

@@ -40,7 +40,7 @@ class Commission:
     def responder(self) -> Responder:
         claims = self._truth
         if self.attack.declare is not None and self.corrupted.any():
-            claims = self.attack.declare(claims, self._scene())
+            claims = self.attack.declare(jax.tree.map(_read_only, claims), self._scene())
         return self._build(claims)
 
     def complete(self) -> Responder:
@@ -124,7 +124,7 @@ class Commission:
 
         has_moments = self._truth.means is not None
         return Scene(
-            corrupted=self.corrupted,
+            corrupted=_read_only(self.corrupted),
             owners=np.searchsorted(self.train.offsets, rows, side="right") - 1,
             labels=y,
             classes=self.trained.classes,
@@ -134,3 +134,8 @@ class Commission:
             router=self._router,
             may_accuse=_audit.tolerated(len(self.corrupted)) * (self.router == "audited"),
         )
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """So that an attack cannot change the truth, from which the honest clients' rows are taken."""
+    return np.broadcast_to(array, array.shape)

@@ -1,13 +1,14 @@
 """Clients that arrive or leave after training. Nobody else's leaves change."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fedjax_robust._checks import InputError, check_count
+from fedjax_robust._checks import InputError, check_choice, check_count
 from fedjax_robust._core import trees
 from fedjax_robust._median import geometric_median
 from fedjax_robust._serving import survey
@@ -23,6 +24,12 @@ from fedjax_robust.simulation._leaves import among, join, paths_of, split
 from fedjax_robust.simulation._local import Client
 
 _CONSULTED = 256  # clients whose median a newcomer starts from
+_TUNING_SETTINGS = ("lr", "momentum", "weight_decay", "optimizer", "batch_size", "precision")
+
+
+def check_tuning(settings: Iterable[str]) -> None:
+    for name in settings:
+        check_choice("setting for one client's training", name, _TUNING_SETTINGS)
 
 
 def alone(

@@ -33,6 +33,7 @@ def recipe_of(model: Any, method: Method, kernels: Kernels, routing: str) -> dic
         "model": _networks.recipe_of(model),
         "learner": kernels.learner.recipe,
         "has_own_loss": method.loss is not None,
+        "has_own_optimizer": method.optimizer is not None,
         "routing": routing,
         "sgd": sgd | {"batch_size": int(method.batch_size)},
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from fedjax_robust._checks import InputError, suggestion
+from fedjax_robust._checks import InputError
 from fedjax_robust._core import trees
-from fedjax_robust._serving import membership, storage, survey
+from fedjax_robust._serving import membership, names, storage, survey
 from fedjax_robust._serving.answer import Answer
 from fedjax_robust._serving.blocks import Inputs
 from fedjax_robust._serving.responder import Responder
@@ -56,7 +57,7 @@ class System:
             return []
         accused = self._responder.audit.accused
         pairs = self.clients[np.nonzero(accused >= 0)[0]], self.clients[accused[accused >= 0]]
-        return list(zip(*(names.tolist() for names in pairs), strict=True))
+        return list(zip(*(side.tolist() for side in pairs), strict=True))
 
     @property
     def excluded(self) -> list[Any]:
@@ -66,13 +67,13 @@ class System:
             return []
         return self.clients[~responder.moments.usable & (responder.counts > 0)].tolist()
 
-    def route(self, x: Any, routing: str | None = None, top: int | None = None) -> np.ndarray:
+    def route(self, x: Any, *, routing: str | None = None, top: int | None = None) -> np.ndarray:
         """The client for each query; or with `top`, a row of that many, the best first."""
         choice = self._router.choose(self._inputs(x), self._or_own(routing), top or 1)
         return self.clients[choice.clients[:, 0] if top is None else choice.clients]
 
     def predict(
-        self, x: Any, client: Any = None, routing: str | None = None, top: int | None = None
+        self, x: Any, client: Any = None, *, routing: str | None = None, top: int | None = None
     ) -> np.ndarray:
         """The label for each query, from the given client's model or from the one routed to.
 
@@ -82,7 +83,7 @@ class System:
         return self._decided(self._outputs(self._inputs(x), client, routing, top))
 
     def probabilities(
-        self, x: Any, client: Any = None, routing: str | None = None, top: int | None = None
+        self, x: Any, client: Any = None, *, routing: str | None = None, top: int | None = None
     ) -> np.ndarray:
         """As `predict`, but a probability for each class. A vote gives each class's share."""
         if not len(self.labels):
@@ -90,7 +91,7 @@ class System:
         return softmax(self._outputs(self._inputs(x), client, routing, top), axis=1)
 
     def answer(
-        self, x: Any, client: Any = None, routing: str | None = None, top: int | None = None
+        self, x: Any, client: Any = None, *, routing: str | None = None, top: int | None = None
     ) -> Answer:
         """As `predict`, but also says where each query went, and which answers deserve doubt."""
         inputs, responder = self._inputs(x), self._responder
@@ -103,7 +104,11 @@ class System:
             client = self.clients[choice.clients[:, 0]]
         else:
             outputs = self._outputs(inputs, client, routing, top)
-            client = None if client is None else self.clients[self._numbers(client, len(inputs))]
+            client = (
+                None
+                if client is None
+                else self.clients[names.numbers(self.clients, client, len(inputs))]
+            )
         sure = softmax(outputs, 1).max(1) if responder.classes else np.full(len(inputs), np.nan)
         return Answer(client, self._decided(outputs), sure, disputed, unfamiliar)
 
@@ -112,7 +117,7 @@ class System:
         responder = self._responder
         if client is None and responder.is_personal:
             raise InputError("Each client has a model of its own here, so name one.")
-        (number,) = [0] if client is None else self._numbers(client, 1)
+        (number,) = [0] if client is None else names.numbers(self.clients, client, 1)
         return join(responder.shared, trees.take(responder.personal, number))
 
     def log_tilts(self, x: Any) -> np.ndarray:
@@ -121,13 +126,13 @@ class System:
 
     def density_ratio(self, x: Any, client: Any, other: Any) -> np.ndarray:
         """How many times likelier each query is under `client` than under `other`."""
-        first, second = self.log_tilts(x)[:, self._numbers([client, other], 2)].T
+        first, second = self.log_tilts(x)[:, names.numbers(self.clients, [client, other], 2)].T
         with np.errstate(over="ignore"):
             return np.exp(first.astype(float) - second)
 
     def empirical_likelihood(self, data: FederatedData) -> EmpiricalLikelihood:
         """The base distribution's mass on each row of `data.train`, and its constraints."""
-        train, numbers = data.train, self._numbers(data.names, data.clients)
+        train, numbers = data.train, names.numbers(self.clients, data.names, data.clients)
         log_tilts = self._router.log_tilts(self._stored(data))[:, numbers]
         return empirical_likelihood(log_tilts, train.sizes)
 
@@ -136,6 +141,7 @@ class System:
         name: Any,
         x: Any,
         y: ArrayLike | str,
+        *,
         steps: int = 200,
         seed: int = 0,
         **settings: Any,
@@ -148,23 +154,23 @@ class System:
         the others check the newcomer. Under a method without personal leaves it just shares the
         one model. `y` may name a column of `x`.
         """
-        if str(name) in map(str, self.clients.tolist()):
-            raise InputError(f"There is a client {name!r} already.")
+        clients = names.appended(self.clients, name)
+        membership.check_tuning(settings)
+        lacks_optimizer = self._recipe["has_own_optimizer"] and self._responder.is_personal
+        if lacks_optimizer and not settings.keys() & {"optimizer", "lr"}:
+            raise InputError("A system keeps no optimizer of your own. Give optimizer, or lr.")
         method = Method(**self._recipe["sgd"]).with_settings(local_steps=steps, **settings)
         responder = membership.with_client(self._responder, method, self._examples(x, y), seed)
-        is_alike = (self.clients.dtype.kind == "U") == isinstance(name, str)
-        clients = np.append(self.clients if is_alike else self.clients.astype(object), name)
         return dataclasses.replace(self, _responder=responder, clients=clients)
 
     def leave(self, name: Any) -> "System":
         """Remove a client, with its head and its moments. What it taught the backbone stays."""
-        (number,) = self._numbers(name, 1)
+        (number,) = names.numbers(self.clients, name, 1)
         if not np.delete(self._responder.counts, number).any():
             raise InputError(f"Client {name!r} is the last one with examples, so it cannot leave.")
         responder = membership.without_client(self._responder, number)
-        return dataclasses.replace(
-            self, _responder=responder, clients=np.delete(self.clients, number)
-        )
+        clients = np.delete(self.clients, number)
+        return dataclasses.replace(self, _responder=responder, clients=clients)
 
     def audit(self, x: Any, y: Any = None, client: Any = None) -> "System":
         """Let some clients audit the heads again. The others' accusations stand.
@@ -176,18 +182,20 @@ class System:
             raise InputError("This system has no audit. Train with fr.methods.robust_feddrm().")
         if isinstance(x, FederatedData):
             self._stored(x)
-            stayed = np.isin(x.names.astype(str), self.clients.astype(str))
+            stayed = names.are_among(self.clients, x.names)
             numbers = np.full(x.clients, -1)
-            numbers[stayed] = self._numbers(x.names[stayed], stayed.sum())
+            numbers[stayed] = names.numbers(self.clients, x.names[stayed], stayed.sum())
             sample = survey.Sample.of(x.train)
             sample = sample._replace(owners=numbers[sample.owners]).only(stayed[sample.owners])
         elif y is None or client is None:
             raise InputError("Give the training data, or else rows with their y and their client.")
         else:
-            is_column = isinstance(client, str) and client not in self.clients.astype(str)
+            is_column = isinstance(client, str) and not names.are_among(self.clients, client)
             client = named_columns(x, Options(client=client))[1] if is_column else client
             rows = self._examples(x, y)
-            sample = survey.Sample(Inputs(rows.x), rows.y, self._numbers(client, len(rows.y)))
+            sample = survey.Sample(
+                Inputs(rows.x), rows.y, names.numbers(self.clients, client, len(rows.y))
+            )
         return dataclasses.replace(self, _responder=membership.audited(self._responder, sample))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -239,8 +247,10 @@ class System:
 
     def _outputs(self, x: Inputs, client: Any, routing: str | None, top: int | None) -> np.ndarray:
         responder = self._responder
+        if (routing, top) != (None, None) and (client is not None or not responder.routes):
+            raise InputError("routing and top need a router, and have no effect beside a client.")
         if client is not None:
-            return responder.outputs(x, self._numbers(client, len(x)))
+            return responder.outputs(x, names.numbers(self.clients, client, len(x)))
         if responder.routes:
             return responder.routed(x, responder.choose(x, self._or_own(routing), top))[0]
         return (
@@ -250,14 +260,6 @@ class System:
         )
 
     def _decided(self, outputs: np.ndarray) -> np.ndarray:
+        if broken := np.isnan(outputs).any(tuple(range(1, outputs.ndim))).sum():
+            warnings.warn(f"The model gives NaN for {broken} queries.", RuntimeWarning, 3)
         return self.labels[outputs.argmax(1)] if len(self.labels) else outputs
-
-    def _numbers(self, client: Any, queries: int) -> np.ndarray:
-        if np.shape(client) not in ((), (queries,)):
-            raise InputError(f"Give one client, or one for each of the {queries} queries.")
-        number_of = {str(name): number for number, name in enumerate(self.clients.tolist())}
-        names, which = np.unique(np.broadcast_to(client, queries).astype(str), return_inverse=True)
-        for name in names.tolist():
-            if name not in number_of:
-                raise InputError(f"Unknown client {name!r}. {suggestion(name, number_of)}")
-        return np.array([number_of[name] for name in names.tolist()], np.int32)[which]

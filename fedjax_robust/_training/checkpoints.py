@@ -7,7 +7,9 @@ Orbax's copy of it would matter; and `checkpoint.json`, with the metrics and eve
 import contextlib
 import json
 import math
+import re
 import shutil
+import tempfile
 import time
 import warnings
 import zlib
@@ -19,6 +21,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from fedjax_robust._checks import InputError, check_version
+from fedjax_robust._files import visible
 from fedjax_robust._training.identity import check_same, identity_of
 from fedjax_robust._training.metrics import Metrics
 from fedjax_robust._training.setup import Setup
@@ -31,6 +34,7 @@ _KEPT = 2
 _LEAST_SECONDS = 5.0
 _LARGE = 2**26  # bytes
 _MANIFEST = "checkpoint.json"
+_OWN_FILES = re.compile(r"checkpoint\.json|state|\d+\.npy")
 
 
 class Progress(NamedTuple):
@@ -71,6 +75,8 @@ class Checkpoints:
             shutil.rmtree(useless, ignore_errors=True)
         self._torn = []
         try:
+            if folder.exists():  # someone else's, since ours of this round would have been used
+                folder.rename(tempfile.mkdtemp(prefix=f"{folder.name}.moved-", dir=self._folder))
             with new_folder(folder) as draft:
                 _write(draft, arrays)
                 manifest = {
@@ -95,7 +101,7 @@ class Checkpoints:
         self._identity = identity_of(setup)
         for folder in self._saved():
             manifest = _manifest(folder)
-            if manifest is None or manifest["crc32"] != _checksums(folder):
+            if manifest is None or not manifest["crc32"].items() <= _checksums(folder).items():
                 warnings.warn(f"{folder} is torn; falling back to the one before.", stacklevel=4)
                 self._torn.append(folder)
                 continue
@@ -118,9 +124,17 @@ class Checkpoints:
                 )
 
     def _saved(self) -> list[Path]:
-        """The latest first."""
-        folders = [each for each in self._folder.glob("[0-9]*") if each.name.isdigit()]
+        """The latest first. A numbered folder that holds other things is never touched."""
+        folders = filter(_is_checkpoint, self._folder.glob("[0-9]*"))
         return sorted(folders, key=lambda folder: -int(folder.name))
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    if not (folder.name.isdecimal() and folder.is_dir()):
+        return False
+    names = {path.name for path in visible(folder)}
+    is_torn_one = "state" in names and all(map(_OWN_FILES.fullmatch, names))
+    return is_torn_one or names <= {_MANIFEST} or "crc32" in (_manifest(folder) or {})
 
 
 def _progress(folder: Path, manifest: dict[str, Any], state: State, info: RoundInfo) -> Progress:
@@ -159,7 +173,7 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
 def _checksums(folder: Path) -> dict[str, int]:
     sums = {}
     for path in folder.rglob("*"):
-        if path.is_file() and path.name not in (_MANIFEST, ".DS_Store"):
+        if path.is_file() and path.name != _MANIFEST:
             with path.open("rb") as file:
                 total = 0
                 while block := file.read(2**24):
@@ -179,7 +193,7 @@ def _write(folder: Path, arrays: dict[str, np.ndarray]) -> None:
 def _read(folder: Path) -> dict[str, np.ndarray]:
     with _orbax() as orbax:
         arrays = orbax.restore(folder / "state")
-    return arrays | {path.stem: np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
+    return arrays | {path.stem: np.load(path, mmap_mode="r") for path in visible(folder, "*.npy")}
 
 
 def _orbax() -> Any:

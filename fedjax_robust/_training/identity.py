@@ -17,9 +17,10 @@ from fedjax_robust._core.trees import Tree
 from fedjax_robust._training.setup import Setup
 from fedjax_robust.data import FederatedData
 from fedjax_robust.simulation import Phase
-from fedjax_robust.simulation._leaves import join, matches, paths_of
+from fedjax_robust.simulation._leaves import join, matches, paths_of, split
 
 _SETTINGS = ("cohort", "routing", "vote", "seed")
+_CALLABLE = ("loss", "local_steps", "schedule")
 _HASHED_BYTES = 2**30  # of larger data, evenly spaced rows
 
 
@@ -35,7 +36,8 @@ def identity_of(setup: Setup) -> dict[str, Any]:
     return {
         **{name: _as_json(getattr(setup, name)) for name in _SETTINGS},
         **{name: _as_json(value) for name, value in plain.items()},
-        "schedule": method.schedule if isinstance(method.schedule, str) else None,
+        **{name: "a function" for name in _CALLABLE if callable(getattr(method, name))},
+        "tunes": paths_of(split(shapes.shared, method.tunes)[0]),
         "cohort": int(setup.cohort or setup.data.clients),
         "label_weight": _as_json(getattr(method.learner, "keywords", {}).get("label_weight")),
         "aggregator": repr(method.aggregator),

@@ -84,6 +84,7 @@ class Training:
             estimated_bytes=self._layout.bytes,
             _routes=None if routed is None else Routes.of(setup.data.test.owners, routed),
             _settings=setup.settings,
+            _untuned=record.untuned,
         )
 
     def _first_state(self) -> State:

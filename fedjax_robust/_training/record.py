@@ -39,6 +39,7 @@ class Record:
         self.setup, self._layout = setup, layout
         self.kernels = kernels or Kernels(setup.learner, setup.task)
         self.history: list[Metrics] = []
+        self.untuned = 0  # clients, at the last evaluation
         self._blocks: list[RoundInfo] = []
         self._scores = metrics.scores_for(setup.data.classes, setup.metrics)
         y = np.asarray(setup.data.train.y[np.zeros(2, int)])
@@ -102,7 +103,13 @@ class Record:
         simulation, engine = self._tuning
         start = jax.device_get(simulation.init(model, 1, self.setup.key))
         state, _ = engine.advance(engine.adopt(start), 1)
-        return split(model, simulation.algorithm.personal)[1], jax.device_get(state.personal)
+        tuned = jax.device_get(state.personal)
+        # A client whose tuning is not finite keeps the leaves that it started from.
+        is_untuned = self.setup.task.sizes > 0
+        for own, first in zip(*map(jax.tree.leaves, (tuned, start.personal)), strict=True):
+            is_untuned &= (own == first).reshape(len(own), -1).all(1)
+        self.untuned = int(is_untuned.sum())
+        return split(model, simulation.algorithm.personal)[1], tuned
 
     @functools.cached_property
     def _tuning(self) -> tuple[Simulation, Resident | Hosted]:
@@ -118,9 +125,8 @@ class Record:
             aggregator=aggregators.mean(),
             summation=None,
         )
-        simulation = Simulation(
-            alone, setup.learner.loss, Attack(poison=setup.simulation.attack.poison)
-        )
+        attack = Attack(poison=setup.simulation.attack.poison, needs=setup.simulation.attack.needs)
+        simulation = Simulation(alone, setup.learner.loss, attack)
         shapes = jax.eval_shape(
             lambda model: simulation.init(model, setup.data.clients, setup.key), setup.shapes.shared
         )

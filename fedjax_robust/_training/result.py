@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from fedjax_robust._checks import extra
 from fedjax_robust._display import counted, notebook_table, score_name, score_text
 from fedjax_robust._serving import System
+from fedjax_robust._serving.membership import check_tuning
 from fedjax_robust._training import tables
 from fedjax_robust._training.layout import Hardware
 from fedjax_robust._training.metrics import Metrics
@@ -68,6 +69,7 @@ class Result:
     estimated_bytes: int
     _routes: Routes | None
     _settings: dict[str, Any]  # of the run, beside those of its method
+    _untuned: int
 
     @property
     def metrics(self) -> Metrics:
@@ -89,6 +91,8 @@ class Result:
         idle = np.setdiff1d(np.flatnonzero(self.train_sizes), self.rounds.cohort)
         if self.method.router and self.method.personal and len(idle) > len(self.corrupted) / 20:
             notes.append(f"{len(idle)} clients never had a turn, so their heads are untrained.")
+        if self._untuned:
+            notes.append(f"Tuning diverged on {counted(self._untuned, 'client')}, left untuned.")
         if excluded := self.system.excluded:
             names = ", ".join(map(str, excluded[:10])) + ", ..." * (len(excluded) > 10)
             notes.append(f"Nothing is routed to these clients, whose moments are absurd: {names}.")
@@ -104,7 +108,7 @@ class Result:
         return extra("pandas", "frames", "A data frame").DataFrame(tables.table(self, table))
 
     def fine_tune(
-        self, x: Any, y: ArrayLike | str, steps: int = 100, seed: int = 0, **settings: Any
+        self, x: Any, y: ArrayLike | str, *, steps: int = 100, seed: int = 0, **settings: Any
     ) -> System:
         """A system for just one client that arrives after training. See also `System.join`.
 
@@ -117,8 +121,10 @@ class Result:
             y: Its labels, or the column of `x` that holds them.
             steps: How many steps to take, without a schedule.
             seed: Fixes the batches.
-            **settings: Changes to the method's local training, such as `lr` or `optimizer`.
+            **settings: Any of `lr`, `momentum`, `weight_decay`, `optimizer`, `batch_size` and
+                `precision`, in place of the method's.
         """
+        check_tuning(settings)
         plain: dict[str, Any] = {"local_steps": steps, "local_epochs": None, "schedule": "constant"}
         method = dataclasses.replace(self.method, **plain).with_settings(**settings)
         return self.system._for_one(x, y, method, seed, veterans=np.unique(self.rounds.cohort))

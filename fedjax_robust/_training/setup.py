@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +26,10 @@ from fedjax_robust.simulation._sampling import key_for
 
 DEFAULT_CORRUPTION = 0.25
 _LARGEST_VOTE = 10**8  # clients × test examples
+_TAKEN_NAMES = re.compile(  # by the columns of a run's tables
+    r"rounds?|loss|calls|bytes_(up|down)|accuracy|mse|disputed|diverged|seed|client|corrupted"
+    r"|(train|test)_examples|routing_accuracy|(system|client_mean)_.*"
+)
 
 
 @dataclasses.dataclass(repr=False)
@@ -127,6 +132,8 @@ class Setup:
         metrics = self.metrics or {}
         if not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
             raise InputError("metrics must map names to functions of the outputs and the labels.")
+        for name in filter(_TAKEN_NAMES.fullmatch, map(str, metrics)):
+            raise InputError(f"The name {name!r} is taken. Call your metric something else.")
 
     def _check_router(self) -> None:
         learner, router = self.learner, self.method.router

@@ -103,7 +103,9 @@ class Sweep:
 
     def __iter__(self) -> Iterator[list[Row]]:
         start, run = (traced.lower().compile() for traced in (self._traced, self._traced_run))
-        train, kernels = jax.device_put(self._train), Kernels(self._first.learner, self._first.task)
+        train, learner = jax.device_put(self._train), self._first.learner
+        # A learner of the user's own may answer differently at each point.
+        kernels = None if learner.recipe is None else Kernels(learner, self._first.task)
 
         def train_together(numbers: range) -> list[list[Row]]:
             padded = np.minimum(np.arange(self._together) + numbers[0], numbers[-1])
@@ -153,7 +155,7 @@ class Sweep:
     def _simulation(self, floats: dict[str, Array]) -> Simulation:
         first = self._first
         method = dataclasses.replace(self._method(**floats), horizon=first.method.horizon)
-        loss = method.learner(first.model, first.task).loss
+        loss = method.learner(first.model, first.task._replace(loss=method.loss)).loss
         return dataclasses.replace(
             first.simulation, algorithm=method, loss=loss, execution=self._layout.execution
         )

@@ -57,6 +57,7 @@ class Traits(NamedTuple):
         summation: What it takes its sums through, if it needs only sums.
         rebuild: Makes the same rule over another summation.
         is_plain_mean: Lets a chain fold its last stage into the mean, instead of copying updates.
+        interpolates: Its result lies among the updates and zero, so it suits a model's statistics.
     """
 
     trusts_weights: bool = False
@@ -64,6 +65,7 @@ class Traits(NamedTuple):
     summation: Summation | None = None
     rebuild: "Callable[[Summation], Aggregator] | None" = None
     is_plain_mean: bool = False
+    interpolates: bool = False
 
     @property
     def is_secure(self) -> bool:
@@ -200,7 +202,7 @@ def from_matrices(
         vectors, info = combine(trees.as_matrices(updates), cleaned(context, updates))
         return as_update(vectors, updates), state, info
 
-    return Aggregator(lambda update: (), apply, _traits=Traits(**traits))
+    return Aggregator(lambda update: (), apply, _traits=Traits(interpolates=True, **traits))
 
 
 def cleaned(context: Context, updates: Tree) -> Context:

@@ -118,6 +118,7 @@ def _prepend(rule: Any, stage: Any) -> Aggregator:
     traits = Traits(
         trusts_weights=inner.trusts_weights and not stage.tames_weights,
         weigh=weigh,
+        interpolates=inner.interpolates,
         summation=inner.summation,
         rebuild=rebuild if stage.is_local and inner.rebuild else None,
     )

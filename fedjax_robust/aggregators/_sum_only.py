@@ -121,7 +121,7 @@ def centered_clipping(
         return update, trees.select(ok, update, last), info
 
     rebuild = functools.partial(centered_clipping, radius, steps)
-    traits = Traits(trusts_weights=True, summation=summation, rebuild=rebuild)
+    traits = Traits(trusts_weights=True, summation=summation, rebuild=rebuild, interpolates=True)
     return Aggregator(lambda like: jax.tree.map(jnp.zeros_like, like), apply, _traits=traits)
 
 

@@ -51,7 +51,8 @@ class Attack:
         init: `init(update) -> state`, given one client's update for its shapes.
         apply: `apply(updates, state, context) -> (forged, state)`, with one update for all
             corrupted clients, or one for each client of the cohort.
-        poison: `poison(x, y, classes) -> (x, y)`, on a batch before it is scaled.
+        poison: `poison(x, y, classes) -> (x, y)`, on a batch as the model takes it. If it
+            `needs` "images", on the pixels as they are stored: bytes, or values in [0, 1].
         claim: `claim(counts) -> counts`, the numbers of examples that the cohort reports.
         declare: `declare(claims, scene) -> claims`: the heads, moments and accusations that they
             hand in when the system is put together.

@@ -9,7 +9,9 @@ from fedjax_robust._core.trees import Tree
 
 
 class Claims(NamedTuple):
-    """NumPy arrays with a row for each client. Only the corrupted clients' rows can be changed.
+    """Read-only NumPy arrays with a row for each client. Return new `Claims` with changed copies.
+
+    Only the corrupted clients' rows of those are used.
 
     Attributes:
         heads: The personal parameters.

@@ -17,7 +17,7 @@ _ID = re.compile(r"(.*[\s_.-])?(?i:id|index)|.*[a-z](Id|ID)")
 _MANY = 50  # categories, above which a column is more likely free text than meant as one
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
-    r"(\d{4}|\d\d?)([-/.])\d\d?\2(\d{4}|\d\d?)(?![-/.\d])"  # 2024-01-13 or 13.1.24
+    r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.](\d{4}|\d\d)(?![-/.\d])"  # 2024-01-13, 13.1.24
     rf"|\d\d?\.?[- ]{_MONTH}[- ]\d\d|{_MONTH} \d\d?,? \d{{4}}"  # 13 Jan 2024 or Jan 13, 2024
 )
 

@@ -58,4 +58,6 @@ class Method(Algorithm):
                 raise InputError(
                     f"{name} has no effect beside {_REPLACED_BY[name]}; give only one."
                 )
+        if "tuning_steps" in settings and not settings.get("tunes", self.tunes):
+            raise InputError("tuning_steps has no effect on a method that tunes nothing.")
         return dataclasses.replace(self, **settings)

@@ -115,6 +115,12 @@ class Algorithm:
         return aggregators.chain(stages[self.weights](), rule)
 
     @property
+    def _rule_for_buffers(self) -> Aggregator:
+        if self.aggregator._traits.interpolates:
+            return self.rule
+        return dataclasses.replace(self, aggregator=aggregators.rfa()).rule
+
+    @property
     def _local(self) -> optax.GradientTransformation:
         if self.optimizer is not None:
             return self.optimizer

@@ -126,10 +126,15 @@ class Client(NamedTuple):
 
     def _batch(self, rows: Array, key: Array) -> Batch:
         x, y = self.data.draw(self.number, rows, key_for(key, "examples"))
-        if self.attack.poison is not None:
-            poisoned = self.attack.poison(x, y, self.data.classes)
-            x, y = trees.select(self.corrupted, poisoned, (x, y))
-        return Batch(self.data.prepare(x), y, self.number, key)
+        if self.attack.needs == "images":
+            x, y = self._poisoned(x, y)
+            return Batch(self.data.prepare(x), y, self.number, key)
+        return Batch(*self._poisoned(self.data.prepare(x), y), self.number, key)
+
+    def _poisoned(self, x: Array, y: Array) -> tuple[Array, Array]:
+        if self.attack.poison is None:
+            return x, y
+        return trees.select(self.corrupted, self.attack.poison(x, y, self.data.classes), (x, y))
 
 
 def _cast(tree: Tree, precision: str) -> Tree:

@@ -60,12 +60,12 @@ def serve(
             return Changed(cohort, lambda updates: updates[field], ())
         return cohort.stacked()[field]
 
-    def aggregate(updates: Any, like: Tree, memory: Any, purpose: str) -> Any:
+    def aggregate(rule: Any, updates: Any, like: Tree, memory: Any, purpose: str) -> Any:
         context = aggregators.Context(counts, key(purpose))
         return _aggregate(rule, updates, like if in_parts else None, memory, context)
 
     def aggregate_params(updates: Any) -> Any:
-        return aggregate(updates, params, state.aggregator, "aggregator")
+        return aggregate(rule, updates, params, state.aggregator, "aggregator")
 
     sent = received(0)
     if attack.apply is not None:
@@ -84,8 +84,8 @@ def serve(
     if trees.size(buffers):
         # Past the server's optimiser and the rule's memory, so that the result lies among the
         # clients' values and a variance cannot turn negative.
-        like = as_floats(buffers)
-        change, _, extra = aggregate(received(1), like, rule.init(like), "buffers")
+        like, safe = as_floats(buffers), algorithm._rule_for_buffers
+        change, _, extra = aggregate(safe, received(1), like, safe.init(like), "buffers")
         buffers = jax.tree.map(_advance, buffers, change)
         info = info._replace(ok=info.ok & extra.ok, traffic=trees.add(info.traffic, extra.traffic))
 
