@@ -4,20 +4,20 @@ NEWEST_JAX := 0.12.1
 BIN := .venv/bin
 PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test test-slow test-newest docs lint format peers bench
+.PHONY: demo test test-full test-newest docs lint format peers bench
 
 demo: .venv/has-package
 	$(BIN)/fedjax-robust demo
 
 test: .venv/has-dev
-	$(BIN)/pytest $(PARALLEL)
+	QUICK_COMPILES=1 $(BIN)/pytest $(PARALLEL)
 
 test-newest: .venv-newest/ready
-	.venv-newest/bin/pytest $(PARALLEL)
+	QUICK_COMPILES=1 .venv-newest/bin/pytest $(PARALLEL)
 
-# The manual's examples, the notebooks, long runs, several processes, and installs.
-test-slow: .venv/has-dev
-	$(BIN)/pytest --numprocesses=2 -m slow
+# Every test, the slow ones too, on programs compiled as users' are.
+test-full: .venv/has-dev
+	$(BIN)/pytest $(PARALLEL) -m "slow or not slow"
 
 docs: .venv/has-docs
 	$(BIN)/mkdocs build --strict

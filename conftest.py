@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from importlib.metadata import version
 
 # Tests are dominated by compilation, and many compile the same program.
 _scratch = tempfile.TemporaryDirectory()
@@ -9,6 +10,13 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_scratch.name}/compiled")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ["FEDJAX_ROBUST_CACHE"] = f"{_scratch.name}/downloads"
+
+# `make test` skips the optimisation of machine code, which halves its time.
+if os.environ.get("QUICK_COMPILES"):
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    if version("jaxlib").startswith("0.10."):  # later ones abort on this flag
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 def pytest_unconfigure():

@@ -6,7 +6,6 @@ import os
 import threading
 from pathlib import Path
 
-import jax
 import pytest
 from click.testing import CliRunner
 
@@ -30,14 +29,6 @@ def fashion_mnist():
 @pytest.fixture(scope="session")
 def hospitals():
     return require(Path(__file__).parents[2] / "shared/data/heart_disease")
-
-
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """For tests of logic on tiny problems, where optimising a program takes most of the time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def cli(*arguments):

@@ -10,8 +10,6 @@ from fedjax_robust import aggregators as rules
 from fedjax_robust import attacks
 from fedjax_robust._core import plan
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = 1 + np.random.default_rng(0).standard_normal((12, 400), np.float32)
 BAD = np.isin(np.arange(12), [0, 4, 9])
 WEIGHTS = np.r_[np.arange(1.0, 12), 0]

@@ -6,8 +6,6 @@ import pytest
 
 import fedjax_robust as fr
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 RNG = np.random.default_rng(0)
 DATA = fr.data.federate(RNG.standard_normal((42, 2)), RNG.integers(2, size=42), clients=3)
 START = np.array([[[1, 0.5], [-0.5, 1]], [[0.3, -0.2], [0.1, 0.4]]])

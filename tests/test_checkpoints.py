@@ -15,8 +15,6 @@ from conftest import cli, rows, summary
 from fedjax_robust._training import checkpoints
 from fedjax_robust._writing import locked
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 DATA = fr.data.synthetic(12, classes=3)
 METHOD = fr.methods.fedadam(
     personal="head", aggregator=fr.aggregators.centered_clipping(0.1), schedule="cosine"

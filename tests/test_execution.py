@@ -19,8 +19,6 @@ from fedjax_robust._training.layout import lay_out
 from fedjax_robust._training.setup import Setup
 from fedjax_robust.simulation import Algorithm, Execution, Simulation
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 RNG, SIZES = np.random.default_rng(0), [0, 1, 7, 300, 40, 9, 20, 33, 5, 12, 64, 3]
 X, Y = (
     RNG.standard_normal((sum(SIZES), 50), np.float32),

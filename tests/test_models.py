@@ -14,8 +14,6 @@ from fedjax_robust._experiments import catalogue
 from fedjax_robust._training.setup import Setup
 from fedjax_robust.models._vision import GroupNorm, _max_pool
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = np.random.default_rng(0).standard_normal((900, 3))
 SIGNS = fr.data.federate(X, X[:, 0] > 0, clients=3)
 LINE = (

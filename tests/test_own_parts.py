@@ -8,8 +8,6 @@ import pytest
 
 import fedjax_robust as fr
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = np.random.default_rng(0).normal(60, 10, (120, 2))
 LINEAR, ONCE = fr.models.linear(2), {"rounds": 2, "eval_every": 2}
 

@@ -11,8 +11,6 @@ from fedjax_robust.methods import Task
 from fedjax_robust.models import Model, Variables
 from fedjax_robust.simulation import Simulation
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((30, 2), np.float32), RNG.integers(2, size=30)
 START = {"body": np.float32([[1, 0.5], [-0.5, 1]]), "head": np.float32([[0.3, -0.2], [0.1, 0.4]])}

@@ -11,8 +11,6 @@ from fedjax_robust.data import Examples
 from fedjax_robust.simulation import Algorithm, Execution, Phase, Simulation
 from fedjax_robust.simulation._sampling import batch_rows, epoch_rows, sample_cohort, seed_for
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 KEY = jax.random.key(0)
 START = {"w": np.array([0.5, -1.0, 0.25], np.float32), "b": np.float32(0.1)}
 

@@ -8,8 +8,6 @@ import fedjax_robust as fr
 from fedjax_robust import routing
 from fedjax_robust.routing import _audit
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 MEANS = np.array([[0, 0], [1.5, 0], [0, -1.2], [1, 1]])
 COVARIANCE = np.array([[1, 0.4], [0.4, 0.8]])
 SIZES = [4000, 2000, 3000, 6000]

@@ -13,8 +13,6 @@ import fedjax_robust as fr
 from conftest import cli, rows, summary
 from fedjax_robust.simulation._leaves import paths_of
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 VERSION_1 = Path(__file__).parent / "fixtures/version-1"
 IMAGES = np.sin(np.arange(512, dtype=np.float32)).reshape(2, 16, 16)
 NETWORKS = {

@@ -8,8 +8,6 @@ import fedjax_robust as fr
 from conftest import cli, rows
 from fedjax_robust._core import plan
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 DATA, MODEL = fr.data.synthetic(6, examples=50, classes=3), fr.models.linear(3)
 FEDDRM = functools.partial(fr.methods.feddrm, local_steps=2)
 OPTIONS = {"rounds": 4, "eval_every": 3, "attack": fr.attacks.sign_flip()}

@@ -10,8 +10,6 @@ import pytest
 import fedjax_robust as fr
 from conftest import cli, rows, summary
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 CENTRES = {"north": [0, 6], "south": [0, -6], "=east": [6, 0], "west": [-6, 0]}
 
 
