@@ -62,9 +62,10 @@ def check_number(
 
 def check_version(where: object, found: object, known: int) -> None:
     if found != known:
+        is_later = isinstance(found, int) and found > known
         raise InputError(
             f"{where} has format version {found!r}, but this release reads version {known}. "
-            "Upgrade fedjax-robust."
+            + ("Upgrade fedjax-robust." if is_later else "A version is a number, from 1, unquoted.")
         )
 
 

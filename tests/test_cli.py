@@ -150,7 +150,8 @@ def test_a_mistake_gives_one_message_and_leaves_no_folder(flags, message, tmp_pa
         ('data = ""', "data is empty"),
         ("# nothing", "no settings"),
         ("rounds\xa0= 3\n", r"in 'rounds\\xa0= 3'"),
-        ("format-version = 99", "version 99"),
+        ("format-version = 99", "version 99.*Upgrade"),
+        ('format-version = "1"', "unquoted"),
     ],
 )
 def test_a_bad_config_names_the_file_and_the_cause(text, message, tmp_path):

@@ -19,7 +19,7 @@ import fedjax_robust as fr
 from fedjax_robust import plots
 from fedjax_robust._config.values import make_config
 from fedjax_robust._experiments.run import run
-from fedjax_robust._report import tables
+from fedjax_robust._report import figures, tables
 from fedjax_robust._runs import gather
 from fedjax_robust._writing import write_json, write_table
 from fedjax_robust.cli import main
@@ -194,6 +194,15 @@ def test_runs_that_may_differ_in_something_unknown_are_not_pooled(tmp_path):
     for source in ([rows, others], rows + rows):
         assert [len(group.runs) for group in gather(source)] == [2, 2]
     assert len(gather([write_run(tmp_path / name) for name in "ab"])) == 2
+
+
+@pytest.mark.parametrize(
+    ("attack", "marked", "is_said"), [("none", 1, True), ("none", 0, False), ("quiet", 1, False)]
+)
+def test_the_page_says_when_corrupted_clients_do_not_attack(attack, marked, is_said, tmp_path):
+    clients = {"client": ["a", "b"], "corrupted": [0, marked], "accuracy": [0.9, 0.5]}
+    run = write_run(tmp_path / "a", settings={"attack": attack}, clients=clients)
+    assert ("only marked" in figures.clients(gather(run))) == is_said
 
 
 def test_a_seed_without_a_finite_score_is_not_dropped_from_the_mean(tmp_path):

@@ -10,7 +10,7 @@ from fedjax_robust._report.page import REPORT, report
 
 _CLEAN: Config = {"model": "linear", "clients": 40, "lr": 0.2, "rounds": 60, "eval_every": 3}
 _ATTACKED = {**_CLEAN, "attack": "omniscient", "corrupt": 0.25}
-_COMPARISON = {
+_COMPARISON = {  # the clean run marks the same quarter, so that all are scored on the same clients
     "fedavg-clean": ("FedAvg, no attack", {**_CLEAN, "corrupt": 0.25}),
     "fedavg-attacked": ("FedAvg, attacked", _ATTACKED),
     "rfa-attacked": ("RFA, attacked", {**_ATTACKED, "method": "rfa"}),

@@ -56,7 +56,14 @@ def clients(groups: list[Group]) -> str:
         "Each client's influence",
         lambda r: r.has("influence", "influence"),
     )
-    return _grid(figures + more, note)
+    if any(_only_marks(run) for run in runs):
+        note += " In a run without an attack, the corrupted clients are only marked, and behave."
+    return _grid(figures + more, note.strip())
+
+
+def _only_marks(run: Run) -> bool:
+    is_clean = run.settings.get("attack") == "none"
+    return is_clean and run.has("clients", "corrupted") and bool(run.corrupted.any())
 
 
 def routing(groups: list[Group]) -> str:
