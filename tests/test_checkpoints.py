@@ -153,20 +153,9 @@ main()
 @pytest.mark.slow
 def test_a_killed_command_resumes_to_the_unbroken_result(tmp_path):
     killed, whole = tmp_path / "killed", tmp_path / "whole"
-    command = [
-        sys.executable,
-        "-c",
-        SLOWLY,
-        "run",
-        *FLAGS.split(),
-        "--rounds",
-        "9999",
-        "--out",
-        killed,
-    ]
-    with subprocess.Popen(
-        command, env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    ) as process:
+    run = ["run", *FLAGS.split(), "--rounds"]
+    command = [sys.executable, "-c", SLOWLY, *run, "9999", "--out", killed]
+    with subprocess.Popen(command) as process:
         while process.poll() is None and len(list(killed.glob("checkpoints/[0-9]*"))) < 2:
             time.sleep(0.01)
         process.kill()
@@ -174,10 +163,7 @@ def test_a_killed_command_resumes_to_the_unbroken_result(tmp_path):
     refused = cli("run", "--out", killed, "--resume", "--lr", 0.3)
     assert (refused.exit_code, "lr was 0.05, but is now 0.3" in refused.output) == (2, True)
     for out in (killed, whole):
-        assert (
-            cli("run", *FLAGS.split(), "--rounds", last + 7, "--out", out, "--resume").exit_code
-            == 0
-        )
+        assert cli(*run, last + 7, "--out", out, "--resume").exit_code == 0
     assert (summary(killed)["resumed_from"], summary(whole)["resumed_from"]) == (last, None)
     for table in ("metrics.csv", "rounds.csv", "clients.csv"):
         assert rows(killed / table) == rows(whole / table)
