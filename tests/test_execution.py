@@ -189,7 +189,7 @@ def test_two_processes_agree_with_one_and_the_first_writes_the_folder(tmp_path):
     command = [sys.executable, "-c", ON_LOOPBACK, "run", *flags.split(), "--out", tmp_path / "two"]
     command += ["--coordinator", address, "--processes", "2", "--process-id"]
     settings = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    settings |= {"JAX_NUM_CPU_DEVICES": "2", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    settings["JAX_NUM_CPU_DEVICES"] = "2"
     processes = [subprocess.Popen([*command, number], env=settings) for number in "01"]
     try:
         assert cli("run", *flags.split(), "--out", tmp_path / "one").exit_code == 0
